@@ -1,0 +1,28 @@
+# Each target sets up .venv by itself. To use an interpreter that already has what is needed,
+# and install nothing:  make test PYTHON=python3
+ifeq ($(origin PYTHON),undefined)
+PYTHON := .venv/bin/python
+SETUP := .venv/.installed
+endif
+
+# CuPy and NCCL for the driver's CUDA version, where there is a GPU.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cu\1/p' | head -n 1)
+
+.PHONY: bench test lint
+
+bench: $(SETUP)
+	$(PYTHON) -m pynccl_lite bench $(ARGS)
+
+test: $(SETUP)
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()'
+
+.venv/.installed: setup.py constraints.txt
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[dev$(CUDA)]'
+	touch $@

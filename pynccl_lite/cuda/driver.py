@@ -1,0 +1,120 @@
+"""Loading libcuda, and the questions that need no context."""
+
+import ctypes
+import functools
+import glob
+import os
+from collections.abc import Container
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from ..errors import Error
+
+STUB_LIBRARY = 34
+NO_DEVICE = 100
+INVALID_CONTEXT = 201
+NOT_READY = 600
+CAPTURE_IMPLICIT = 906
+_POINTER_DEVICE = 9
+
+_handle = c_void_p
+_new = POINTER(c_void_p)
+
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetUuid_v2": (c_char_p, c_int),
+    "cuDeviceGetPCIBusId": (c_char_p, c_int, c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (_new, c_int),
+    "cuCtxGetDevice": (POINTER(c_int),),
+    "cuCtxSetCurrent": (_handle,),
+    "cuCtxPushCurrent_v2": (_handle,),
+    "cuCtxPopCurrent_v2": (_new,),
+    "cuPointerGetAttribute": (POINTER(c_int), c_int, c_void_p),
+    "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
+    "cuMemAlloc_v2": (_new, c_size_t),
+    "cuMemFree_v2": (c_void_p,),
+    "cuMemcpyHtoDAsync_v2": (c_void_p, c_char_p, c_size_t, _handle),
+    "cuMemcpyDtoHAsync_v2": (c_char_p, c_void_p, c_size_t, _handle),
+    "cuStreamCreate": (_new, c_uint),
+    "cuStreamSynchronize": (_handle,),
+    "cuStreamWaitEvent": (_handle, _handle, c_uint),
+    "cuStreamIsCapturing": (_handle, POINTER(c_int)),
+    "cuStreamBeginCapture_v2": (_handle, c_int),
+    "cuStreamEndCapture": (_handle, _new),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
+    "cuEventCreate": (_new, c_uint),
+    "cuEventRecord": (_handle, _handle),
+    "cuEventQuery": (_handle,),
+    "cuEventDestroy_v2": (_handle,),
+    "cuGraphInstantiateWithFlags": (_new, _handle, c_uint64),
+    "cuGraphLaunch": (_handle, _handle),
+    "cuGraphExecDestroy": (_handle,),
+    "cuGraphDestroy": (_handle,),
+}
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    function = ctypes.CDLL("libcuda.so.1")[name]
+    function.argtypes = SIGNATURES[name]
+    return function
+
+
+def call(name: str, *arguments: object, allow: Container[int] = ()) -> int:
+    """Call the driver, and raise unless the result is success or in `allow`."""
+    code: int = _function(name)(*arguments)
+    if code and code not in allow:
+        text = c_char_p()
+        _function("cuGetErrorName")(code, text)
+        raise Error(f"{name}: {(text.value or b'unknown CUDA error').decode()} ({code})")
+    return code
+
+
+def create(name: str, *arguments: object) -> int:
+    """Call a function that writes a new handle to its first argument."""
+    handle = c_void_p()
+    call(name, handle, *arguments)
+    return handle.value or 0
+
+
+def device_count() -> int:
+    """How many GPUs this process sees. A GPU whose driver fails is an error, not a count of 0."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    try:
+        if call("cuInit", 0, allow=(NO_DEVICE,) if _has_gpu() else (NO_DEVICE, STUB_LIBRARY)):
+            return 0
+    except (OSError, Error) as error:
+        if isinstance(error, OSError) and not _has_gpu():
+            return 0
+        raise Error(
+            f"the NVIDIA driver does not start: {error}. It also fails in a process forked from one that "
+            "had used CUDA. To run without the GPU, choose the device 'cpu'."
+        ) from None
+    count = c_int()
+    call("cuDeviceGetCount", count)
+    return count.value
+
+
+def _has_gpu() -> bool:
+    return bool(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def current_device() -> int | None:
+    """The calling thread's GPU, or None if it has not used one."""
+    index = c_int()
+    return None if call("cuCtxGetDevice", index, allow=(INVALID_CONTEXT,)) else index.value
+
+
+def device_of(pointer: int) -> int | None:
+    """The GPU that holds this address, or None if CUDA does not know it."""
+    index = c_int()
+    try:
+        call("cuPointerGetAttribute", index, _POINTER_DEVICE, pointer)
+    except (OSError, Error):
+        return None
+    return index.value

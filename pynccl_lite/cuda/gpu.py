@@ -1,0 +1,111 @@
+"""One GPU: its identity, memory, streams, events and graphs. Handles are plain integers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_int, c_size_t, c_void_p, create_string_buffer
+
+from .driver import CAPTURE_IMPLICIT, NOT_READY, call, create
+
+_COMPUTE_MAJOR = 75
+_NON_BLOCKING = 1
+_NO_TIMING = 2
+_RELAXED = 2
+
+
+class Gpu:
+    """Works in the device's primary context, which torch and CuPy use too, and touches no other device."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        text = create_string_buffer(256)
+        call("cuDeviceGetUuid_v2", text, index)
+        self.uuid = text.raw[:16].hex()
+        call("cuDeviceGetName", text, len(text), index)
+        self.name = text.value.decode()
+        call("cuDeviceGetPCIBusId", text, len(text), index)
+        self.bus_id = text.value.decode().lower()
+        major = c_int()
+        call("cuDeviceGetAttribute", major, _COMPUTE_MAJOR, index)
+        self.compute_major = major.value
+        self._context = create("cuDevicePrimaryCtxRetain", index)
+
+    def make_current(self) -> None:
+        call("cuCtxSetCurrent", self._context)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this the thread's GPU for a while, in such a way that no capture under way is spoilt."""
+        mode = c_int(_RELAXED)
+        call("cuCtxPushCurrent_v2", self._context)
+        call("cuThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", mode)
+            call("cuCtxPopCurrent_v2", c_void_p())
+
+    # Everything below must be called inside `entered()`.
+
+    def free_bytes(self) -> int:
+        free = c_size_t()
+        call("cuMemGetInfo_v2", free, c_size_t())
+        return free.value
+
+    def allocate(self, nbytes: int) -> int:
+        return create("cuMemAlloc_v2", nbytes)
+
+    def free(self, pointer: int) -> None:
+        call("cuMemFree_v2", pointer)
+
+    def upload(self, pointer: int, data: bytes, stream: int) -> None:
+        call("cuMemcpyHtoDAsync_v2", pointer, data, len(data), stream)
+
+    def download(self, pointer: int, nbytes: int, stream: int) -> bytes:
+        data = create_string_buffer(nbytes)
+        call("cuMemcpyDtoHAsync_v2", data, pointer, nbytes, stream)
+        call("cuStreamSynchronize", stream)
+        return data.raw
+
+    def new_stream(self) -> int:
+        return create("cuStreamCreate", _NON_BLOCKING)
+
+    def record(self, stream: int) -> int:
+        """A new event, reached when the stream has done what it holds now."""
+        event = create("cuEventCreate", _NO_TIMING)
+        call("cuEventRecord", event, stream)
+        return event
+
+    def reached(self, event: int) -> bool:
+        return not call("cuEventQuery", event, allow=(NOT_READY,))
+
+    def destroy_event(self, event: int) -> None:
+        call("cuEventDestroy_v2", event)
+
+    def order(self, first: int, then: int) -> None:
+        """Make the stream `then` wait for what the stream `first` holds now."""
+        event = self.record(first)
+        call("cuStreamWaitEvent", then, event, 0)
+        self.destroy_event(event)
+
+    def capturing(self, stream: int) -> bool:
+        """Whether the stream is being captured, or is the default stream and tied to one that is."""
+        status = c_int()
+        return bool(call("cuStreamIsCapturing", stream, status, allow=(CAPTURE_IMPLICIT,)) or status.value)
+
+    def begin_capture(self, stream: int) -> None:
+        call("cuStreamBeginCapture_v2", stream, _RELAXED)
+
+    def end_capture(self, stream: int) -> int:
+        """End the capture and return the executable graph."""
+        graph = c_void_p()
+        call("cuStreamEndCapture", stream, graph)
+        try:
+            return create("cuGraphInstantiateWithFlags", graph, 0)
+        finally:
+            call("cuGraphDestroy", graph)
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        call("cuGraphLaunch", graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        call("cuGraphExecDestroy", graph)

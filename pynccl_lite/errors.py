@@ -1,0 +1,58 @@
+"""Every exception that the package raises."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of all pynccl_lite errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """A call was refused before anything was enqueued. The communicator stays usable."""
+
+
+class DisabledError(Error):
+    """A call was made while `change_state(enable=False)` was in force."""
+
+
+class ClosedError(Error):
+    """A call was made after `close()` or `abort()`."""
+
+
+class NcclError(Error, RuntimeError):
+    """libnccl returned the result `code`, called `name`. `warning` is the last one it logged."""
+
+    def __init__(self, message: str, code: int = 0, name: str = "", warning: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.name = name
+        self.warning = warning
+
+
+class RankError(Error):
+    """A failure that involves other ranks. `ranks` lists those at fault, where they are known."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(set(ranks))
+
+
+class CollectiveTimeoutError(RankError):
+    """A wait for other ranks passed its deadline."""
+
+
+class PeerLostError(RankError):
+    """Another rank ended or closed its communicator."""
+
+
+class MismatchError(RankError):
+    """Ranks made different calls, or cannot belong to one communicator."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Spell ranks for a message: "rank 1", "ranks 0, 2", "ranks 0, 1, ... (900 in all)"."""
+    ordered = sorted(set(ranks))
+    shown = ", ".join(map(str, ordered[:16]))
+    if len(ordered) > 16:
+        shown += f", ... ({len(ordered)} in all)"
+    return f"rank {shown}" if len(ordered) == 1 else f"ranks {shown}"

@@ -1,0 +1,52 @@
+"""Finding and opening libnccl."""
+
+import ctypes
+import os
+import re
+import sys
+
+from ..errors import Error
+
+PATH_VARIABLE = "PYNCCL_LITE_NCCL_PATH"
+SONAME = "libnccl.so.2"
+
+
+def open_library(path: str | os.PathLike[str] | None) -> tuple[ctypes.CDLL, str]:
+    """Load the first libnccl that is named or found, and return it with its path.
+
+    A copy that is already loaded comes before the wheel, so that torch and we share one NCCL.
+    One that is named or found but does not load is an error: the next may be another version.
+    """
+    wheels = [os.path.join(folder, "nvidia", "nccl", "lib", SONAME) for folder in sys.path]
+    for origin, candidate in (
+        ("the path given", path and os.fspath(path)),
+        (PATH_VARIABLE, os.environ.get(PATH_VARIABLE)),
+        ("the copy already loaded", _loaded_copy()),
+        ("the pip wheel", next(filter(os.path.isfile, wheels), None)),
+    ):
+        if candidate:
+            try:
+                return ctypes.CDLL(candidate), candidate
+            except OSError as error:
+                raise Error(f"cannot load libnccl from {origin}: {error}") from None
+    try:
+        return ctypes.CDLL(SONAME), _loaded_copy() or SONAME
+    except OSError as error:
+        raise Error(
+            "libnccl was not found. Looked at:\n"
+            f"  {PATH_VARIABLE}: not set\n"
+            "  the libraries loaded in this process: none is libnccl\n"
+            f"  the pip wheel: no nvidia/nccl/lib/{SONAME} in {', '.join(filter(None, sys.path))}\n"
+            f"  the system's library path: {error}\n"
+            "Run `pip install nvidia-nccl-cu13` (nvidia-nccl-cu12 for a CUDA 12 driver), "
+            f"or set {PATH_VARIABLE} to the file."
+        ) from None
+
+
+def _loaded_copy() -> str | None:
+    try:
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            match = re.search(r" (/(?:.*/)?libnccl\.so[.\d]*)$", maps.read(), re.MULTILINE)
+    except FileNotFoundError:
+        return None
+    return match[1] if match else None

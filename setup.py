@@ -1,0 +1,28 @@
+from setuptools import find_packages, setup
+
+setup(
+    name="pynccl_lite",
+    version="0.1.0",
+    description="NCCL collectives from pure Python, on CUDA streams and in CUDA graphs",
+    packages=find_packages(include=["pynccl_lite*"]),
+    package_data={"pynccl_lite": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=["torch>=2.11", "numpy>=1.26", "ml_dtypes>=0.5", "typer>=0.15", "rich"],
+    extras_require={
+        "cu12": ["cupy-cuda12x", "nvidia-nccl-cu12>=2.18"],
+        "cu13": ["cupy-cuda13x", "nvidia-nccl-cu13"],
+        "plot": ["matplotlib"],
+        "dev": [
+            "hypothesis",
+            "import-linter",
+            "matplotlib",
+            "mypy",
+            # The tests read its header and load its library, with or without a GPU.
+            "nvidia-nccl-cu13; sys_platform == 'linux'",
+            "pytest",
+            "pytest-timeout",
+            "ruff",
+        ],
+    },
+    entry_points={"console_scripts": ["pynccl-lite = pynccl_lite.cli:main"]},
+)
