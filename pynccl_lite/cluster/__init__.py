@@ -1,0 +1,1 @@
+"""Which rank a process is, how ranks meet, and starting and ending them. Internal."""

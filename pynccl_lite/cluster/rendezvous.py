@@ -1,0 +1,236 @@
+"""How ranks meet: each sends rank 0 a card about itself, and rank 0 sends all of them one decision.
+
+rank 0 -> rank r   {"protocol", "challenge"}
+rank r -> rank 0   {"rank", "world_size", "card", "patience", "challenge"}, signed
+rank 0 -> rank r   {"decision"} or {"error", "message", "ranks"}, signed; or {"refused"}
+"""
+
+import errno
+import os
+import resource
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ..errors import CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
+from . import wire
+from .address import Address
+from .deadline import Deadline
+
+Card = dict[str, str]
+Decide = Callable[[list[Card]], wire.Message]
+
+PROTOCOL = "pynccl_lite rendezvous 1"
+_HELLO_BYTES = 16 << 10
+_DECISION_BYTES = 1 << 20
+_HELLO_SECONDS = 10.0
+_GRACE_SECONDS = 2.0
+_ERRORS = {error.__name__: error for error in (CollectiveTimeoutError, MismatchError, PeerLostError)}
+
+
+def host(listener: socket.socket, world_size: int, card: Card, decide: Decide, deadline: Deadline) -> wire.Message:
+    """Be rank 0: collect a card from every rank, and tell them all what `decide` returns or raises."""
+    lobby = _Lobby(listener, world_size, deadline)
+    try:
+        decision = decide([card, *lobby.collect()])
+        lobby.tell({"decision": decision})
+        return decision
+    except Error as error:
+        lobby.tell({"error": type(error).__name__, "message": str(error), "ranks": getattr(error, "ranks", [])})
+        raise
+    finally:
+        lobby.close()
+
+
+def join(address: Address, rank: int, world_size: int, card: Card, deadline: Deadline) -> wire.Message:
+    """Be another rank: hand in a card, and return rank 0's decision or raise its error."""
+    key, challenge = wire.token(), os.urandom(16).hex()
+    connection, their_challenge = _reach(address, deadline)
+    hello = {"rank": rank, "world_size": world_size, "card": card, "challenge": challenge}
+    with connection:
+        try:
+            connection.sendall(wire.pack({**hello, "patience": deadline.left(1e9)}, key, their_challenge))
+            # Rank 0 gives up when our time ends. Wait a little longer, to hear from it who was missing.
+            answer = _receive(connection, _DECISION_BYTES, Deadline(deadline.left(1e9) + _GRACE_SECONDS))
+        except TimeoutError:
+            raise CollectiveTimeoutError(f"rendezvous: rank 0 did not answer within {deadline}", [0]) from None
+        except (OSError, wire.Garbled):
+            raise PeerLostError(f"rendezvous: rank 0 at {address} left before all ranks met", [0]) from None
+    if not answer.signed_with(key, challenge):
+        raise Error(f"rendezvous: {wire.TOKEN_VARIABLE} differs between rank {rank} and rank 0 at {address}")
+    message = answer.message
+    if "error" in message:
+        kind = _ERRORS.get(message["error"])
+        raise kind(message["message"], message["ranks"]) if kind else Error(f"rank 0: {message['message']}")
+    return dict(message["decision"])
+
+
+def _reach(address: Address, deadline: Deadline) -> tuple[socket.socket, str]:
+    """Connect, as often as it takes for rank 0 to start, and return the connection and its challenge."""
+    pause, problem = 0.005, "timed out"
+    while not deadline.passed:
+        connection = None
+        try:
+            connection = socket.create_connection(address, deadline.left(_HELLO_SECONDS))
+            # TCP can connect a socket to itself when nothing listens on a local port yet.
+            if connection.getsockname() == connection.getpeername():
+                raise ConnectionRefusedError("Connection refused")
+            greeting = _receive(connection, _HELLO_BYTES, deadline).message
+            if greeting.get("protocol") != PROTOCOL:
+                raise wire.Garbled
+            return connection, str(greeting.get("challenge"))
+        except (OSError, UnicodeError, wire.Garbled) as error:
+            if connection:
+                connection.close()
+            if not isinstance(error, OSError):
+                raise Error(f"rendezvous: {address} is not a rank 0 that speaks {PROTOCOL!r}") from None
+            problem = error.strerror or str(error)
+        time.sleep(deadline.left(pause))
+        pause = min(2 * pause, 0.25)
+    raise CollectiveTimeoutError(f"rendezvous: no rank 0 at {address} within {deadline} ({problem})", [0])
+
+
+def _receive(connection: socket.socket, limit: int, deadline: Deadline) -> wire.Incoming:
+    incoming = wire.Incoming(limit)
+    while not deadline.passed:
+        connection.settimeout(deadline.left())
+        with suppress(TimeoutError):
+            if incoming.read(connection):
+                return incoming
+    raise TimeoutError("timed out")
+
+
+@dataclass(eq=False)
+class _Guest:
+    connection: socket.socket
+    challenge: str = field(default_factory=lambda: os.urandom(16).hex())
+    hello: wire.Incoming = field(default_factory=lambda: wire.Incoming(_HELLO_BYTES))
+    deadline: Deadline = field(default_factory=lambda: Deadline(_HELLO_SECONDS))
+
+
+class _Lobby:
+    """Rank 0's side. It never blocks on one connection, so a stranger can delay nobody."""
+
+    def __init__(self, listener: socket.socket, world_size: int, deadline: Deadline) -> None:
+        self._listener = listener
+        self._world_size = world_size
+        self._deadline = deadline
+        self._key = wire.token()
+        self._strangers: dict[socket.socket, _Guest] = {}  # oldest first
+        self._members: list[_Guest] = []
+        self._cards: dict[int, Card] = {}
+        self._conflict: Error | None = None
+        _allow_open_files(world_size + 1024)
+        self._selector = selectors.DefaultSelector()
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+
+    def collect(self) -> list[Card]:
+        """The cards of ranks 1 and up."""
+        while len(self._members) < self._world_size - 1 and not self._deadline.passed:
+            for key, _ in self._selector.select(self._deadline.left(1)):
+                if key.data is None:
+                    self._accept()
+                elif key.fileobj in self._strangers:
+                    self._hear(key.data)
+                elif key.data.connection.fileno() >= 0:
+                    rank = key.data.hello.message["rank"]
+                    self._selector.unregister(key.fileobj)
+                    self._fail(PeerLostError(f"rendezvous: rank {rank} left before all ranks met", [rank]))
+            while self._strangers and (oldest := next(iter(self._strangers.values()))).deadline.passed:
+                self._drop(oldest)
+        if self._conflict:
+            raise self._conflict
+        if absent := [rank for rank in range(1, self._world_size) if rank not in self._cards]:
+            raise CollectiveTimeoutError(
+                f"rendezvous: {name_ranks(absent)} of {self._world_size} did not arrive within {self._deadline}", absent
+            )
+        return [self._cards[rank] for rank in range(1, self._world_size)]
+
+    def tell(self, message: wire.Message) -> None:
+        # Stop listening first: a rank that hears this may at once look for the next meeting on this port.
+        self._listener.close()
+        for guest in self._members:
+            with suppress(OSError):  # a rank that has gone is missed by the engine's own set-up
+                guest.connection.settimeout(_GRACE_SECONDS)
+                guest.connection.sendall(wire.pack(message, self._key, guest.hello.message["challenge"]))
+
+    def close(self) -> None:
+        self._selector.close()
+        self._listener.close()
+        for guest in (*self._members, *self._strangers.values()):
+            guest.connection.close()
+
+    def _accept(self) -> None:
+        try:
+            guest = _Guest(self._listener.accept()[0])
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                if not self._strangers:
+                    raise Error(f"rendezvous: too many open files for {self._world_size} ranks") from None
+                self._drop(next(iter(self._strangers.values())))
+            return
+        guest.connection.setblocking(False)
+        self._strangers[guest.connection] = guest
+        self._selector.register(guest.connection, selectors.EVENT_READ, guest)
+        with suppress(OSError):  # a broken connection is dropped when it is read
+            guest.connection.send(wire.pack({"protocol": PROTOCOL, "challenge": guest.challenge}))
+
+    def _hear(self, guest: _Guest) -> None:
+        try:
+            if not guest.hello.read(guest.connection):
+                return
+            if not guest.hello.signed_with(self._key, guest.challenge):
+                # Not signed with the token, which would hand a stranger something to guess it from.
+                guest.connection.send(wire.pack({"refused": True}))
+                raise wire.Garbled
+            match guest.hello.message:
+                case {
+                    "rank": int(rank),
+                    "world_size": int(world_size),
+                    "card": dict(card),
+                    "patience": float(patience),
+                    "challenge": str(),
+                } if 0 < rank < world_size and all(isinstance(value, str) for value in card.values()):
+                    self._admit(guest, rank, world_size, card, patience)
+                case _:
+                    raise wire.Garbled
+        except BlockingIOError:
+            pass
+        except (OSError, wire.Garbled):
+            self._drop(guest)
+
+    def _admit(self, guest: _Guest, rank: int, world_size: int, card: Card, patience: float) -> None:
+        self._members.append(self._strangers.pop(guest.connection))
+        self._end_within(patience)
+        if world_size != self._world_size:
+            problem = f"rank {rank} has world size {world_size}, rank 0 has {self._world_size}"
+            self._fail(MismatchError(f"rendezvous: {problem}", [rank]))
+        elif rank in self._cards:
+            self._fail(MismatchError(f"rendezvous: two processes claim rank {rank}", [rank]))
+        self._cards[rank] = card
+
+    def _fail(self, conflict: Error) -> None:
+        """Stay open a moment longer, so that ranks on their way hear the reason too."""
+        self._conflict = self._conflict or conflict
+        self._end_within(_GRACE_SECONDS)
+
+    def _end_within(self, seconds: float) -> None:
+        if seconds < self._deadline.left(1e9):
+            self._deadline = Deadline(seconds)
+
+    def _drop(self, guest: _Guest) -> None:
+        del self._strangers[guest.connection]
+        self._selector.unregister(guest.connection)
+        guest.connection.close()
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (count if hard == resource.RLIM_INFINITY else min(count, hard), hard)
+        )
