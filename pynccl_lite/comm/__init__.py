@@ -1,0 +1,11 @@
+"""The communicator, and the ways to get one.
+
+A call passes through `arrays` (pointer and layout), `plans` (checks, and the steps to run), `dispatch`
+(state, stream, launch) and an engine: `nccl_engine` for CUDA memory, `host_engine` for host memory.
+"""
+
+from .communicator import Communicator, unique_id
+from .graphs import Graph, capture
+from .start import connect, init, spawn
+
+__all__ = ["Communicator", "Graph", "capture", "connect", "init", "spawn", "unique_id"]
