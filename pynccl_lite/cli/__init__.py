@@ -1,0 +1,37 @@
+"""The `pynccl-lite` command: one file a subcommand, which parses, calls and prints."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import ArgumentError, Error
+from .bench import bench
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(bench)
+
+
+@app.callback(invoke_without_command=True)
+def _top(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """NCCL collectives from pure Python."""
+    if version:
+        print(f"pynccl-lite {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        app(prog_name="pynccl-lite")
+    except Error as error:
+        # One of our own errors says all there is to say. Any other is a fault, and needs its traceback.
+        if type(error) is Error and error.__cause__:
+            print(error.__cause__, file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -1,0 +1,95 @@
+"""`pynccl-lite bench`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..cluster.deadline import DEFAULT_TIMEOUT
+
+
+def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+def bench(
+    collective: Annotated[
+        str,
+        typer.Argument(
+            help="all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, gather, scatter, sendrecv, all."
+        ),
+    ] = "all_reduce",
+    ranks: Annotated[
+        int | None,
+        _option("Ranks", "-g", "--ranks", "--ngpus", min=1, help="Processes to start. Default: one a GPU, at least 2."),
+    ] = None,
+    device: Annotated[
+        str | None, _option("Ranks", "--device", help="cuda or cpu. Default: cuda if there is a GPU.")
+    ] = None,
+    share_gpu: Annotated[bool, _option("Ranks", "--share-gpu", help="Put all ranks on one GPU.")] = False,
+    array: Annotated[
+        str | None, _option("Ranks", "--array", help="torch, cupy or numpy. Default: torch on a GPU, else numpy.")
+    ] = None,
+    timeout: Annotated[
+        float, _option("Ranks", "-T", "--timeout", help="Seconds that a wait may take.")
+    ] = DEFAULT_TIMEOUT,
+    minbytes: Annotated[
+        str | None, _option("Sizes", "-b", "--minbytes", help="First size, such as 8, 4K or 1.5G.")
+    ] = None,
+    maxbytes: Annotated[str | None, _option("Sizes", "-e", "--maxbytes", help="Last size.")] = None,
+    stepbytes: Annotated[
+        str | None, _option("Sizes", "-i", "--stepbytes", help="Add this each step. Default: 1M.")
+    ] = None,
+    stepfactor: Annotated[
+        int | None, _option("Sizes", "-f", "--stepfactor", min=1, help="Or multiply by this.")
+    ] = None,
+    datatype: Annotated[
+        str, _option("Operation", "-d", "--datatype", help="float, half, bfloat16, int32, ... or all.")
+    ] = "float",
+    op: Annotated[str, _option("Operation", "-o", "--op", help="sum, prod, max, min, avg or all.")] = "sum",
+    root: Annotated[str, _option("Operation", "-r", "--root", help="A rank, or all.")] = "0",
+    iters: Annotated[int, _option("Timing", "-n", "--iters", min=1, help="Timed iterations.")] = 20,
+    warmup_iters: Annotated[int, _option("Timing", "-w", "--warmup_iters", min=0, help="Warm-up iterations.")] = 1,
+    agg_iters: Annotated[int, _option("Timing", "-m", "--agg_iters", min=1, help="Operations in a group.")] = 1,
+    cudagraph: Annotated[
+        int, _option("Timing", "-G", "--cudagraph", min=0, help="Capture the iterations, and replay them this often.")
+    ] = 0,
+    average: Annotated[
+        int, _option("Timing", "-a", "--average", min=0, max=3, help="Time over ranks: 0 rank 0, 1 mean, 2 min, 3 max.")
+    ] = 1,
+    run_cycles: Annotated[int, _option("Timing", "-N", "--run_cycles", min=0, help="Sweeps; 0 is endless.")] = 1,
+    check: Annotated[int, _option("Verdict", "-c", "--check", min=0, help="Checks of the values at each size.")] = 1,
+    min_busbw: Annotated[
+        float | None, _option("Verdict", "--min-busbw", help="Fail if the average is under this many GB/s.")
+    ] = None,
+    output_file: Annotated[
+        Path | None, _option("Files", "-J", "--output_file", help="JSON; if the file exists, a number is appended.")
+    ] = None,
+    json: Annotated[Path | None, _option("Files", "--json", help="The same JSON, under exactly this name.")] = None,
+    csv: Annotated[Path | None, _option("Files", "--csv", help="One row a size and placement.")] = None,
+    plot: Annotated[
+        Path | None, _option("Files", "--plot", help="Bus bandwidth against size, such as FILE.png.")
+    ] = None,
+) -> None:
+    """Measure bus bandwidth, with the flags and the table of nccl-tests."""
+    from ..bench import Files, Settings, Sizes, choose_ranks, run
+
+    placement = choose_ranks(ranks, device, share_gpu, timeout)
+    settings = Settings.from_flags(
+        placement,
+        collective=collective,
+        datatype=datatype,
+        op=op,
+        root=root,
+        array=array,
+        min_busbw=min_busbw,
+        sizes=Sizes.from_flags(minbytes, maxbytes, stepbytes, stepfactor, large=placement.has_own_gpus),
+        iters=iters,
+        warmup_iters=warmup_iters,
+        agg_iters=agg_iters,
+        graph_launches=cudagraph,
+        average=average,
+        cycles=run_cycles,
+        checks=check,
+    )
+    raise typer.Exit(0 if run(settings, Files(output_file, json, csv, plot)) else 1)
