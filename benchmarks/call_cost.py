@@ -1,0 +1,165 @@
+"""What one small collective costs the host, beside its peers. Needs a GPU, a C compiler, CuPy and nccl4py.
+
+    python benchmarks/call_cost.py [--ranks 1 2]
+
+Each round times a batch of calls of every statement in turn, and waits for the GPU between batches, outside the
+timing. At one rank NCCL does nothing for a call in place, so what is left is the binding's own cost.
+"""
+
+import argparse
+import ctypes
+import statistics
+import subprocess
+import tempfile
+import timeit
+from pathlib import Path
+
+import pynccl_lite as pl
+
+ELEMENTS = 256  # of float32: 1 KiB
+OURS, OURS_APART, PREPARED = "comm.all_reduce(x)", "comm.all_reduce(x, out=y)", "prepared()"
+TORCH, NCCL4PY = "dist.all_reduce(x)", "nccl4py.allreduce(x, x, SUM, stream=0)"
+C_LOOP = "c_loop(batch)"
+CUPY_ARRAY = "comm.all_reduce(cupy_x)"
+ALL_REDUCES = {
+    C_LOOP: "a C loop",
+    "cupy_nccl.allReduce(pointer, pointer, 256, 7, 0, 0)": "cupy.cuda.nccl: raw pointers, no checks",
+    NCCL4PY: "nccl4py",
+    TORCH: "torch.distributed",
+    OURS: "pynccl_lite, torch tensor",
+    CUPY_ARRAY: "pynccl_lite, CuPy array",
+    "comm.all_reduce(x, stream=side)": "pynccl_lite, torch tensor on a side stream",
+    PREPARED: "pynccl_lite, prepared",
+}
+IN_PLACE = [
+    "comm.all_reduce(x, out=x)",
+    "comm.reduce(x, out=x)",
+    "comm.broadcast(x, out=x)",
+    "comm.all_gather(x, out=whole)",
+    "comm.gather(x, out=whole)",
+    "comm.reduce_scatter(whole, out=x)",
+    "comm.scatter(whole, out=x)",
+]
+APART = [
+    OURS_APART,
+    "comm.reduce(x, out=y)",
+    "comm.broadcast(x, out=y)",
+    "comm.all_gather(y, out=whole)",
+    "comm.gather(y, out=whole)",
+    "comm.reduce_scatter(whole, out=y)",
+    "comm.scatter(whole, out=y)",
+    "comm.all_to_all(x, out=y)",
+]
+C_SOURCE = """
+#include <stddef.h>
+typedef int all_reduce(void *, void *, size_t, int, int, void *, void *);
+int loop(all_reduce *call, void *x, size_t count, void *comm, int times) {
+  int failed = 0;
+  while (times--) failed |= call(x, x, count, 7 /* float32 */, 0 /* sum */, comm, NULL);
+  return failed;
+}
+"""
+
+
+def c_loop(comm, folder, pointer):
+    library, handle = pl.nccl.Library(), ctypes.c_void_p()
+    uid = bytes.fromhex(comm.broadcast_json(library.unique_id().hex() if comm.rank == 0 else None))
+    library.ncclCommInitRank(handle, comm.world_size, pl.nccl.UniqueId.from_bytes(uid), comm.rank)
+    loop = ctypes.CDLL(str(folder / "loop.so")).loop
+    arguments = library.bare("ncclAllReduce"), ctypes.c_void_p(pointer), ctypes.c_size_t(ELEMENTS), handle
+    return lambda times: library.check(loop(*arguments, times), "the C loop")
+
+
+def measure(comm, folder, rounds):
+    import cupy
+    import nccl.core
+    import torch
+    import torch.distributed as dist
+    from cupy.cuda import nccl as cupy_nccl
+
+    rank, size = comm.rank, comm.world_size
+
+    def shared_id():
+        return bytes.fromhex(comm.broadcast_json(pl.unique_id().hex() if rank == 0 else None))
+
+    store = dist.FileStore(str(folder / f"store-{size}"), size)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=torch.device(comm.device))
+    whole = torch.zeros(size * ELEMENTS, device=comm.device)
+    x = whole[rank * ELEMENTS : (rank + 1) * ELEMENTS]
+    batch = 1000 if size == 1 else 10
+    names = {
+        "comm": comm,
+        "dist": dist,
+        "x": x,
+        "y": torch.zeros_like(x),
+        "whole": whole,
+        "cupy_x": cupy.zeros(ELEMENTS, "float32"),
+        "pointer": x.data_ptr(),
+        "side": comm.stream,
+        "batch": batch,
+        "prepared": comm.prepare("all_reduce", x),
+        "c_loop": c_loop(comm, folder, x.data_ptr()),
+        "cupy_nccl": cupy_nccl.NcclCommunicator(size, shared_id(), rank),
+        "nccl4py": nccl.core.Communicator.init(size, rank, nccl.core.UniqueId.from_bytes(shared_id())),
+        "SUM": nccl.core.SUM,
+    }
+    statements = [*ALL_REDUCES, *(IN_PLACE + APART if size == 1 else ())]
+    timers = {statement: timeit.Timer(statement, globals=names) for statement in statements}
+    times = {statement: [] for statement in statements}
+    for _ in range(1 + rounds):
+        for statement, timer in timers.items():
+            comm.barrier()
+            times[statement].append(timer.timeit(1 if statement == C_LOOP else batch) / batch * 1e6)
+            torch.cuda.synchronize()
+    dist.destroy_process_group()
+    setting = (
+        f"{torch.cuda.get_device_name()}, NCCL {pl.nccl.Library().version}, torch {torch.__version__}, "
+        f"CuPy {cupy.__version__}; median of {rounds} batches of {batch} calls on rank 0"
+    )
+    return setting, {statement: statistics.median(each[1:]) for statement, each in times.items()}
+
+
+def show(cost):
+    print("| all_reduce of 1 KiB, in place | µs a call | torch.distributed / this |\n|---|--:|--:|")
+    for statement, label in ALL_REDUCES.items():
+        print(f"| {label} | {cost[statement]:.2f} | {cost[TORCH] / cost[statement]:.1f} |")
+    if OURS_APART not in cost:
+        return
+    for statements, baseline in ((IN_PLACE, OURS), (APART, OURS_APART)):
+        print(f"\n| call | µs a call | this / `{baseline}` |\n|---|--:|--:|")
+        for statement in statements:
+            print(f"| `{statement}` | {cost[statement]:.2f} | {cost[statement] / cost[baseline]:.2f} |")
+    print()
+    for label, ratio, lowest, highest in (
+        ("torch.distributed / all_reduce", cost[TORCH] / cost[OURS], 7, None),
+        ("nccl4py / all_reduce", cost[NCCL4PY] / cost[OURS], 3, None),
+        ("torch.distributed / prepared", cost[TORCH] / cost[PREPARED], 15, None),
+        ("CuPy array / torch tensor", cost[CUPY_ARRAY] / cost[OURS], None, 1.5),
+        ("dearest call in place / all_reduce", max(map(cost.get, IN_PLACE)) / cost[OURS], None, 1.5),
+        ("dearest call apart / all_reduce apart", max(map(cost.get, APART)) / cost[OURS_APART], None, 1.5),
+    ):
+        target, met = (f"at least {lowest}", ratio >= lowest) if lowest else (f"at most {highest}", ratio <= highest)
+        print(f"{label}: {ratio:.2f}, target {target}: {'met' if met else 'MISSED'}")
+
+
+def main():
+    import torch
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=31)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        compiler = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", folder / "loop.so"]
+        subprocess.run(compiler, input=C_SOURCE, text=True, check=True)
+        for ranks in options.ranks:
+            shared = ranks > torch.cuda.device_count()
+            arguments = folder, options.rounds
+            setting, cost = pl.spawn(measure, ranks, arguments, device="cuda", share_gpu=shared, timeout=60)[0]
+            print(f"\n{ranks} rank(s){' sharing one GPU' * shared}, nccl engine: {setting}\n")
+            show(cost)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""How long importing takes, and how long 1,024 ranks take to meet.
+
+python benchmarks/start_up.py
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from pynccl_lite.cluster import rendezvous
+from pynccl_lite.cluster.address import LOOPBACK, Address, listen
+from pynccl_lite.cluster.deadline import Deadline
+
+
+def import_milliseconds(statement):
+    program = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    return 1e3 * statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(15))
+
+
+def meeting_seconds(ranks):
+    """Each rank is a thread, with a real connection."""
+    listener, deadline = listen(Address(LOOPBACK, 0)), Deadline(60)
+    address, card, start = Address(*listener.getsockname()), {"gpu": "0" * 32}, time.perf_counter()
+    with ThreadPoolExecutor(ranks) as threads:
+        joins = [threads.submit(rendezvous.host, listener, ranks, card, lambda _: {"id": "0" * 256}, deadline)]
+        joins += [threads.submit(rendezvous.join, address, rank, ranks, card, deadline) for rank in range(1, ranks)]
+        for join in joins:
+            join.result()
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    for statement in ("import pynccl_lite", "from pynccl_lite import init"):
+        print(f"{statement}: {import_milliseconds(statement):.1f} ms (median of 15 new processes)")
+    print(f"1,024 simulated ranks meet in {meeting_seconds(1024):.2f} s")

@@ -1,0 +1,162 @@
+import math
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+import pynccl_lite as pl
+from pynccl_lite.cluster import rendezvous, wire
+from pynccl_lite.cluster.address import Address, listen, parse_address
+from pynccl_lite.cluster.deadline import Deadline
+
+
+class Meeting:
+    """Ranks as threads. The decision is the list of names on the cards."""
+
+    def __init__(self, threads, size, seconds=30):
+        self.threads, self.size = threads, size
+        listener = listen(Address("127.0.0.1", 0))
+        self.address = Address(*listener.getsockname())
+        self.host = threads.submit(rendezvous.host, listener, size, {"name": "0"}, self.decide, Deadline(seconds))
+        self.stranger().close()  # rank 0 has read its token once it answers
+
+    def decide(self, cards):
+        return {"names": " ".join(card["name"] for card in cards)}
+
+    def join(self, rank, size=None, seconds=30):
+        card = {"name": str(rank)}
+        return self.threads.submit(rendezvous.join, self.address, rank, size or self.size, card, Deadline(seconds))
+
+    def stranger(self):
+        connection, self.challenge = rendezvous._reach(self.address, Deadline(30))
+        return connection
+
+
+@pytest.fixture
+def meeting():
+    with ThreadPoolExecutor(1100) as threads:
+        yield lambda *args: Meeting(threads, *args)
+
+
+def test_1024_ranks_meet(meeting):
+    meeting = meeting(1024, 60)
+    joins = [meeting.join(rank) for rank in reversed(range(1, 1024))]
+    expected = {"names": " ".join(map(str, range(1024)))}
+    assert all(future.result() == expected for future in (meeting.host, *joins))
+
+
+def test_strangers_are_dropped_and_the_ranks_still_meet(meeting):
+    meeting = meeting(2, math.inf)
+    silent = [meeting.stranger() for _ in range(50)]
+    silent[0].sendall(b"\0\0")
+    hello = {"rank": 1, "world_size": 2, "card": {}, "patience": 1.0, "challenge": ""}
+    for junk in (
+        b"GET / HTTP/1.1\r\n" * 5,
+        (1 << 30).to_bytes(4, "big"),
+        (4).to_bytes(4, "big") + bytes(32) + b"\x80\x04N.",  # a pickle
+        (9000).to_bytes(4, "big") + bytes(32) + b"[" * 9000,
+        wire.pack(hello, b"", "an earlier challenge"),
+        [],
+        {},
+        hello | {"rank": 5},
+        hello | {"rank": "1"},
+        hello | {"card": {"name": []}},
+    ):
+        with meeting.stranger() as stranger:
+            stranger.sendall(junk if isinstance(junk, bytes) else wire.pack(junk, b"", meeting.challenge))
+            try:
+                assert b"decision" not in b"".join(iter(lambda: stranger.recv(4096), b""))
+            except ConnectionResetError:
+                continue
+    assert meeting.join(1).result() == meeting.host.result() == {"names": "0 1"}
+    assert [connection.recv(1) for connection in silent] == [b""] * 50
+
+
+def test_silent_connection_is_dropped_while_the_meeting_lasts(meeting, monkeypatch):
+    monkeypatch.setattr(rendezvous, "_HELLO_SECONDS", 0.5)
+    meeting = meeting(2)
+    with meeting.stranger() as silent:
+        assert silent.recv(1) == b""
+    assert meeting.join(1).result() == {"names": "0 1"}
+
+
+def test_token_keeps_others_out_and_is_never_sent(meeting, monkeypatch):
+    token, sent, pack = "a long and secret token", [], wire.pack
+    monkeypatch.setattr(wire, "pack", lambda *args: sent.append(pack(*args)) or sent[-1])
+    monkeypatch.setenv("PYNCCL_LITE_TOKEN", token)
+    meeting = meeting(2)
+    for wrong in ("", "another"):
+        with mock.patch.dict(os.environ, PYNCCL_LITE_TOKEN=wrong):
+            pytest.raises(pl.Error, meeting.join(1, size=9).result).match("PYNCCL_LITE_TOKEN differs")
+    assert meeting.join(1).result() == {"names": "0 1"}
+    assert b"decision" in sent[-1]
+    assert not any(token.encode() in data or token.encode().hex().encode() in data for data in sent)
+
+
+@pytest.mark.parametrize(
+    ("greeting", "problem"),
+    [
+        (b"SSH-2.0-OpenSSH\r\n", "is not a rank 0"),
+        (wire.pack({"protocol": rendezvous.PROTOCOL, "challenge": ""}) + wire.pack({"decision": {}}), "TOKEN differs"),
+    ],
+)
+def test_rank_does_not_believe_another_server(greeting, problem, monkeypatch):
+    monkeypatch.setenv("PYNCCL_LITE_TOKEN", "secret")
+    with listen(Address("127.0.0.1", 0)) as listener:
+        kept = []
+        threading.Thread(target=lambda: kept.append(listener.accept()[0]) or kept[0].sendall(greeting)).start()
+        with pytest.raises(pl.Error, match=problem):
+            rendezvous.join(Address(*listener.getsockname()), 1, 2, {}, Deadline(30))
+
+
+def test_everyone_learns_who_did_not_arrive(meeting):
+    meeting = meeting(4)
+    for future in (meeting.join(2, seconds=0.5), meeting.host):
+        error = pytest.raises(pl.CollectiveTimeoutError, future.result)
+        error.match("ranks 1, 3 of 4 did not arrive")
+        assert error.value.ranks == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("rank", "size", "problem"), [(2, 4, "rank 2 has world size 4"), (1, 3, "two processes claim")]
+)
+def test_disagreement_is_an_error_on_every_rank(meeting, rank, size, problem):
+    meeting = meeting(3)
+    for future in (meeting.join(1), meeting.join(rank, size), meeting.host):
+        pytest.raises(pl.MismatchError, future.result).match(problem)
+
+
+def test_rank_that_leaves_is_named(meeting):
+    meeting = meeting(3)
+    with meeting.stranger() as leaver:
+        hello = {"rank": 2, "world_size": 3, "card": {}, "patience": 30.0, "challenge": ""}
+        leaver.sendall(wire.pack(hello, b"", meeting.challenge))
+    assert pytest.raises(pl.PeerLostError, meeting.host.result).value.ranks == [2]
+
+
+def test_absent_rank_0_and_busy_port_are_named():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{held.getsockname()[1]}"
+        with pytest.raises(pl.CollectiveTimeoutError, match=f"no rank 0 at {address} within 0.2 s .*refused"):
+            pl.connect(address, 1, 2, device="cpu", timeout=0.2)
+        held.listen()
+        with pytest.raises(pl.Error, match=f"cannot listen on {address}: Address already in use"):
+            pl.connect(address, 0, 2, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "port"),
+    [("node-1.lan:80", "node-1.lan", 80), ("[::1]:29500", "::1", 29500), ("10.0.0.1:1", "10.0.0.1", 1)],
+)
+def test_addresses(text, host, port):
+    assert parse_address(text) == (host, port)
+    assert str(parse_address(text)) == text
+
+
+@pytest.mark.parametrize("text", ["", "host", ":80", "host:0", "host:65536", "::1", "::1:80", "[::1]", "tcp://a:1", 80])
+def test_bad_addresses(text):
+    pytest.raises(pl.ArgumentError, parse_address, text).match("expected 'host:port'")

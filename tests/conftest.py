@@ -1,0 +1,90 @@
+"""A test that takes `comm` runs on every rank, on each engine, at each size of world.
+
+Narrow that with `@pytest.mark.sizes(2, 4)`, `@pytest.mark.gpu` or `@pytest.mark.host`. `xp` makes its arrays, in
+torch and in NumPy or CuPy. A test that takes `ranks` runs here, and sends the ranks functions to run.
+A test that takes `fake` runs in a process whose libcuda and libnccl only record what they are given.
+"""
+
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pynccl_lite import cuda
+
+from . import fakes
+from .arrays import Arrays
+from .pool import Pool
+
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+os.environ["NCCL_RAS_ENABLE"] = "0"
+for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "RANK", "WORLD_SIZE", "LOCAL_RANK", "PYNCCL_LITE_TOKEN"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker
+    if "place" in metafunc.fixturenames:
+        sizes = marker("sizes").args if marker("sizes") else (1, 2, 3, 4)
+        devices = ["cuda"] if marker("gpu") else ["cpu"] if marker("host") else ["cpu", "cuda"]
+        places = [
+            pytest.param((device, size), id=f"{device}-{size}", marks=[pytest.mark.gpu] if device == "cuda" else [])
+            for device in devices
+            for size in sizes
+        ]
+        metafunc.parametrize("place", places)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not cuda.device_count():
+        pytest.skip("no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    for name in ("comm", "fake"):
+        if name in arguments:
+            arguments.pop(name)(pyfuncitem.obj, **arguments)
+            return True
+
+
+@pytest.fixture(scope="session")
+def pools():
+    made = {
+        "cpu": Pool(4, device="cpu"),
+        "cuda": Pool(4, device="cuda", share_gpu=cuda.device_count() < 4),
+        "fake": Pool(1, device="cpu"),
+    }
+    yield made
+    for pool in made.values():
+        pool.stop()
+
+
+@pytest.fixture
+def ranks(pools, place):
+    return functools.partial(pools[place[0]].run, place[1])
+
+
+@pytest.fixture
+def comm(ranks):
+    return ranks
+
+
+@pytest.fixture(params=["torch", "numpy_or_cupy"])
+def xp(request, place):
+    return Arrays("torch" if request.param == "torch" else "cupy" if place[0] == "cuda" else "numpy", place[0])
+
+
+@pytest.fixture(scope="session")
+def fake_libraries(tmp_path_factory):
+    return fakes.build(tmp_path_factory.mktemp("fakes"))
+
+
+@pytest.fixture
+def fake(pools, fake_libraries):
+    return lambda test, **arguments: pools["fake"].run(1, fakes.run_test, fake_libraries, test, arguments)

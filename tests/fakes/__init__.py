@@ -1,0 +1,109 @@
+"""Stand-ins at the C boundary, so that the code for GPUs runs on a machine without one."""
+
+import ctypes
+import importlib.metadata
+import math
+import os
+import subprocess
+import sys
+import threading
+import types
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import pynccl_lite as pl
+
+HERE = Path(__file__).parent
+UID = bytes(range(0, 256, 2))  # a zero, and bytes that are negative as C chars
+
+
+def wheel_folder():
+    for name in ("nvidia-nccl-cu13", "nvidia-nccl-cu12"):
+        for wheel in importlib.metadata.distributions(name=name):
+            return Path(wheel.locate_file("nvidia/nccl"))
+    raise RuntimeError("the tests need the wheel nvidia-nccl-cu13")
+
+
+def compile_c(source, output, *flags):
+    includes = f"-I{HERE / 'include'}", f"-I{wheel_folder() / 'include'}"
+    subprocess.run(["cc", *includes, *flags, source, "-o", output], check=True)
+    return output
+
+
+def build(folder):
+    shared = "-shared", "-fPIC"
+    compile_c(HERE / "cuda.c", folder / "libcuda.so.1", *shared, "-Wl,-soname,libcuda.so.1")
+    compile_c(HERE / "nccl.c", folder / "new.so", *shared, "-DVERSION=22809")
+    compile_c(HERE / "nccl.c", folder / "old.so", *shared, "-DVERSION=21801")
+    return folder
+
+
+def run_test(_, folder, test, arguments):
+    ctypes.CDLL(str(folder / "libcuda.so.1"))  # later requests for that name get this one
+    fake = Fake(folder)
+    with mock.patch.dict(os.environ), mock.patch.dict(sys.modules, cupy=fake.cupy):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        fake.set(FAKE_LOG=fake.log, PYNCCL_LITE_NCCL_PATH=folder / "new.so")
+        fake.calls()
+        test(fake, **arguments)
+
+
+class Array:
+    """What we use of a CuPy array."""
+
+    base = None
+    _c_contiguous = True
+
+    def __init__(self, address, shape, dtype="float32", device=0):
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.data = types.SimpleNamespace(ptr=address, device_id=device)
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
+
+
+class Stream:
+    """What we use of a CuPy stream."""
+
+    device_id = -1
+    local = threading.local()
+
+    def __init__(self, ptr):
+        self.ptr = ptr
+
+    @classmethod
+    def from_external(cls, other):
+        return cls(other.__cuda_stream__()[1])
+
+    @classmethod
+    def current(cls, device=-1):
+        return getattr(cls.local, "stream", None) or cls(0)
+
+    def __enter__(self):
+        self.before, Stream.local.stream = Stream.current(), self
+
+    def __exit__(self, *_):
+        Stream.local.stream = self.before
+
+
+class Fake:
+    def __init__(self, folder):
+        self.folder, self.log = folder, folder / "log"
+        self.cupy = types.SimpleNamespace(ndarray=Array, cuda=mock.MagicMock())
+        self.cupy.cuda.Stream, self.cupy.cuda.get_current_stream = Stream, Stream.current
+
+    def set(self, **variables):
+        os.environ.update({name: str(value) for name, value in variables.items()})
+
+    def calls(self, prefix="nccl"):
+        """What was recorded since the last look."""
+        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        self.log.write_text("")
+        words = [line.split() for line in lines if line.startswith(prefix)]
+        return [(name, *(int(number, 0) for number in numbers)) for name, *numbers in words]
+
+    def comm(self, rank=1, world_size=3, **options):
+        """A communicator, with its ncclComm_t as `.handle`."""
+        comm = pl.Communicator(UID, rank, world_size, **{"device": 0} | options)
+        comm.handle = self.calls("ncclAllReduce")[-1][-2]
+        return comm

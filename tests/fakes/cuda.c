@@ -1,0 +1,48 @@
+/* A libcuda with two GPUs that run nothing. Bits 40 to 43 of an address are its GPU, plus one. */
+#include "record.h"
+
+typedef unsigned long handle;
+static handle handles = 0x5def00000000ul, capturing;
+static __thread handle contexts[16];
+static __thread int depth, mode;
+
+int cuInit(unsigned flags) { return RECORD(""); }
+int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_FAKE"; return 0; }
+int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Fake GPU"); return 0; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0xa0 + device, 16); return 0; }
+int cuDeviceGetPCIBusId(char *id, int size, int device) { strcpy(id, "0000:01:00.0"); return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = setting("FAKE_COMPUTE", 9); return 0; }
+
+int cuDevicePrimaryCtxRetain(handle *context, int device) { *context = device + 1; return RECORD("%d", device); }
+int cuCtxGetDevice(int *device) { *device = contexts[depth] - 1; return contexts[depth] ? 0 : 201; }
+int cuCtxSetCurrent(handle context) { contexts[depth] = context; return 0; }
+int cuCtxPushCurrent_v2(handle context) { contexts[++depth] = context; return 0; }
+int cuCtxPopCurrent_v2(handle *context) { *context = contexts[depth--]; return 0; }
+int cuThreadExchangeStreamCaptureMode(int *other) { int old = mode; mode = *other; *other = old; return 0; }
+
+int cuPointerGetAttribute(int *device, int attribute, handle address) {
+  *device = (address >> 40 & 15) - 1;
+  return *device < 0;
+}
+
+int cuMemAlloc_v2(void **address, size_t size) { *address = calloc(size, 1); return 0; }
+int cuMemFree_v2(void *address) { free(address); return 0; }
+int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size, handle stream) { memcpy(to, from, size); return 0; }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, handle stream) { memcpy(to, from, size); return 0; }
+
+int cuStreamCreate(handle *stream, unsigned flags) { *stream = ++handles; return 0; }
+int cuStreamSynchronize(handle stream) { return 0; }
+int cuStreamWaitEvent(handle stream, handle event, unsigned flags) { return RECORD("%lu", stream); }
+int cuEventCreate(handle *event, unsigned flags) { *event = ++handles; return 0; }
+int cuEventRecord(handle event, handle stream) { return RECORD("%lu", stream); }
+int cuEventQuery(handle event) { return setting("FAKE_BUSY", 0) ? 600 : 0; }
+int cuEventDestroy_v2(handle event) { return 0; }
+
+int cuStreamIsCapturing(handle stream, int *status) { *status = stream && stream == capturing; return 0; }
+int cuStreamBeginCapture_v2(handle stream, int mode) { capturing = stream; return RECORD("%lu", stream); }
+int cuStreamEndCapture(handle stream, handle *graph) { capturing = 0; *graph = ++handles; return RECORD("%lu", stream); }
+int cuGraphInstantiateWithFlags(handle *executable, handle graph, handle flags) { *executable = graph; return 0; }
+int cuGraphLaunch(handle executable, handle stream) { return RECORD("%lu", stream); }
+int cuGraphExecDestroy(handle executable) { return RECORD(""); }
+int cuGraphDestroy(handle graph) { return 0; }
