@@ -72,15 +72,26 @@ class _Torch(Kind):
 def _read_torch(x: Any) -> tuple[int, Layout]:
     try:
         pointer = x.data_ptr()
-        if x.is_contiguous() and not x.is_conj() and not x.is_neg() and (pointer or not x.numel()):
+        if x.is_contiguous() and (pointer or not x.numel()):
             return pointer, (TORCH, x.dtype, x.shape, x.get_device(), True)
     except RuntimeError:
         raise Unusable(f"is a {type(x).__name__} with layout {x.layout}, expected a plain dense one") from None
     if not pointer:
         raise Unusable(f"has no memory of its own (a {type(x).__name__} on {x.device})")
-    if not x.is_contiguous():
-        raise _strided(x.shape, x.stride(), ".contiguous()")
-    raise Unusable("is a lazy conjugate or negation of its memory; use .resolve_conj().resolve_neg()")
+    raise _strided(x.shape, x.stride(), ".contiguous()")
+
+
+def may_be_lazy(buffer: "Buffer") -> bool:
+    """Whether `is_lazy` is worth its cost, a fifth of a call.
+
+    torch conjugates complex tensors by a flag, and negates their imaginary parts by another.
+    Those parts are strided, and so refused already, unless they have one element.
+    """
+    return buffer.kind is TORCH and (buffer.dtype.startswith("complex") or buffer.size == 1)
+
+
+def is_lazy(x: Any) -> bool:
+    return hasattr(x, "is_neg") and (x.is_conj() or x.is_neg())
 
 
 class _NumPy(Kind):

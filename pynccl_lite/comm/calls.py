@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import ArgumentError
-from .arrays import ANY_GPU, Buffer, Foreign, Kind, Layout, Shape, Unusable, read
+from .arrays import ANY_GPU, Buffer, Foreign, Kind, Layout, Shape, Unusable, may_be_lazy, read
 from .device import HOST, device_at
 from .engine import Engine, Work
 from .plans import Plan, Planner, Team, scatter
@@ -29,6 +29,7 @@ class Route:
     # Whether the current stream is all there is to think about.
     simple: bool
     needs_group: bool
+    may_be_lazy: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +82,7 @@ def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout |
         in_place=plan.in_place,
         simple=one_allocator and not needs_group,
         needs_group=needs_group,
+        may_be_lazy=any(may_be_lazy(buffer) for buffer in (source, target) if buffer),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ClosedError, DisabledError, Error, NcclError
 from ..nccl import Result
-from .arrays import READERS, Array, Foreign, Unusable
+from .arrays import READERS, Array, Foreign, Unusable, is_lazy
 from .calls import Call, Route, make_route, overlap_error, read_argument
 from .engine import Engine, Work
 from .plans import Planner
@@ -51,6 +51,11 @@ class Dispatcher:
             route = None
         if route is None:
             route, src, dst = self._find_route(planner, x, out, options)
+        if route.may_be_lazy and (is_lazy(x) or is_lazy(out)):
+            name = "x" if is_lazy(x) else "out"
+            raise ArgumentError(
+                f"{route.name}: {name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()"
+            )
         if out is not None:
             if route.low < dst - src < route.high and dst - src != route.in_place:
                 raise overlap_error(route, dst - src)
