@@ -61,9 +61,10 @@ class Dispatcher:
                 raise overlap_error(route, dst - src)
         elif route.allocate is not None:
             out, dst = self._allocate(route, x)
-        if self.plain and stream is None and route.simple and (noted := self._current.get(route.current_stream())):
+        launch, current_stream = route.launch, route.current_stream  # called as methods, they cost more
+        if self.plain and stream is None and route.simple and (noted := self._current.get(current_stream())):
             try:
-                if code := route.launch(src, dst, noted):
+                if code := launch(src, dst, noted):
                     self.engine.settle(code, route.name)
             except BaseException as error:
                 self.note_failure(error)
