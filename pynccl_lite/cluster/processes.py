@@ -8,7 +8,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -30,28 +30,32 @@ def run_ranks(
 
     Return the results by rank. The first failure ends all ranks and is raised here.
     """
-    parcels = [_wrap(value) for value in (function, *arguments)]
+    values = (function, *arguments)
+    # Queues, events and pipes are meant to be shared, and can be handed over only as a process starts.
+    shared = {i: value for i, value in enumerate(values) if type(value).__module__.startswith("multiprocessing.")}
+    parcels = [None if i in shared else _pickled(value) for i, value in enumerate(values)]
     context = multiprocessing.get_context("spawn")
     processes: list[BaseProcess] = []
     with ExitStack() as stack:
         stack.callback(_end, processes)
         pipes = []
         for rank, entrance in enumerate(entrances):
-            reader, writer = context.Pipe(duplex=False)
-            pipes.append(stack.enter_context(reader))
-            with writer:
-                process = context.Process(target=_be_rank, args=(writer, entrance, parcels), name=f"rank {rank}")
+            ours, theirs = context.Pipe()
+            pipes.append(stack.enter_context(ours))
+            with theirs:
+                process = context.Process(target=_be_rank, args=(theirs, entrance, shared), name=f"rank {rank}")
                 process.start()
             processes.append(process)
+        for pipe in pipes:  # not through start(), which blocks for ever on a child that dies before it reads
+            with suppress(OSError):
+                pipe.send(parcels)
         results = _collect(processes, pipes)
         _join(processes, Deadline(_EXIT_SECONDS))
         return results
 
 
-def _wrap(value: Any) -> Any:
+def _pickled(value: Any) -> bytes:
     """Pickle plainly, for a copy on each rank: multiprocessing would give them one shared torch tensor."""
-    if type(value).__module__.startswith("multiprocessing."):
-        return value  # queues, events and pipes are meant to be shared
     try:
         return pickle.dumps(value)
     except Exception as error:
@@ -61,13 +65,13 @@ def _wrap(value: Any) -> Any:
         ) from None
 
 
-def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any]], parcels: list[Any]) -> None:
+def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any]], shared: dict[int, Any]) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     # Ctrl-C reaches the parent as well, which ends every rank without a traceback from each.
     signal.signal(signal.SIGINT, lambda *_: None)
     with ExitStack() as stack:
         try:
-            function, *arguments = (pickle.loads(p) if isinstance(p, bytes) else p for p in parcels)
+            function, *arguments = (shared[i] if i in shared else pickle.loads(p) for i, p in enumerate(pipe.recv()))
             result = pickle.dumps(function(stack.enter_context(entrance()), *arguments))
             stack.close()
             pipe.send(result)
