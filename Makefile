@@ -5,8 +5,9 @@ PYTHON := .venv/bin/python
 SETUP := .venv/.installed
 endif
 
-# CuPy and NCCL for the driver's CUDA version, where there is a GPU.
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/,cu\1/p' | head -n 1)
+# With a GPU: CuPy and NCCL for the driver's CUDA version. Without: NCCL alone, whose header the tests read.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/cu\1/p' | head -n 1)
+INSTALL := $(if $(CUDA),'.[dev,$(CUDA)]','.[dev]' nvidia-nccl-cu13)
 
 .PHONY: bench test lint
 
@@ -24,5 +25,5 @@ lint: $(SETUP)
 
 .venv/.installed: setup.py constraints.txt
 	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[dev$(CUDA)]'
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable $(INSTALL)
 	touch $@

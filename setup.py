@@ -12,17 +12,7 @@ setup(
         "cu12": ["cupy-cuda12x", "nvidia-nccl-cu12>=2.18"],
         "cu13": ["cupy-cuda13x", "nvidia-nccl-cu13"],
         "plot": ["matplotlib"],
-        "dev": [
-            "hypothesis",
-            "import-linter",
-            "matplotlib",
-            "mypy",
-            # The tests read its header and load its library, with or without a GPU.
-            "nvidia-nccl-cu13; sys_platform == 'linux'",
-            "pytest",
-            "pytest-timeout",
-            "ruff",
-        ],
+        "dev": ["hypothesis", "import-linter", "matplotlib", "mypy", "pytest", "pytest-timeout", "ruff"],
     },
     entry_points={"console_scripts": ["pynccl-lite = pynccl_lite.cli:main"]},
 )
