@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from .. import cuda
 from . import dlpack
 from .device import HOST
+from .streams import current_streams
 
 Array = TypeVar("Array")
 Shape = tuple[int, ...]
@@ -19,7 +20,8 @@ Shape = tuple[int, ...]
 Layout = tuple["Kind", Any, Shape, int, bool]
 Reader = Callable[[Any], tuple[int, Layout]]
 
-LEGACY_STREAM = 1  # CUDA's default stream, as the exchange protocols spell it
+_HIGH_ADDRESS = 1 << 40
+_LEGACY_STREAM = 1  # CUDA's default stream, as the exchange protocols spell it
 
 
 class Unusable(Exception):
@@ -39,10 +41,6 @@ class Kind(ABC):
     def stream_reader(self, device: int) -> Callable[[], int]:
         """A function that gives the library's current stream in the calling thread."""
         return lambda: 0
-
-    def memory_of(self, array: Any) -> Any:
-        """An object that lives as long as the array's memory does, and keeps it alive."""
-        return array
 
 
 def _strided(shape: Any, strides: Any, remedy: str) -> Unusable:
@@ -65,18 +63,17 @@ class _Torch(Kind):
         # Private, but torch.cuda.current_stream() costs more than the whole of a call.
         return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)
 
-    def memory_of(self, array: Any) -> Any:
-        return array.untyped_storage()
-
 
 def _read_torch(x: Any) -> tuple[int, Layout]:
     try:
         pointer = x.data_ptr()
-        if x.is_contiguous() and (pointer or not x.numel()):
+        # The pointer of a view whose storage was freed is its bare offset, so a low one gets a second look.
+        has_memory = pointer > _HIGH_ADDRESS or not x.numel() or pointer not in (0, x.storage_offset() * x.itemsize)
+        if has_memory and x.is_contiguous():
             return pointer, (TORCH, x.dtype, x.shape, x.get_device(), True)
     except RuntimeError:
         raise Unusable(f"is a {type(x).__name__} with layout {x.layout}, expected a plain dense one") from None
-    if not pointer:
+    if not has_memory:
         raise Unusable(f"has no memory of its own (a {type(x).__name__} on {x.device})")
     raise _strided(x.shape, x.stride(), ".contiguous()")
 
@@ -111,6 +108,10 @@ def _read_numpy(x: Any) -> tuple[int, Layout]:
     return x.ctypes.data, (NUMPY, x.dtype, x.shape, HOST, flags.writeable)
 
 
+def _read_masked(x: Any) -> tuple[int, Layout]:
+    raise Unusable("has a mask, which would stay behind")
+
+
 class _CuPy(_NumPy):
     def empty(self, like: Any, shape: Shape) -> Any:
         cupy = sys.modules["cupy"]
@@ -120,9 +121,6 @@ class _CuPy(_NumPy):
     def stream_reader(self, device: int) -> Callable[[], int]:
         current = sys.modules["cupy"].cuda.get_current_stream
         return lambda: current(device).ptr
-
-    def memory_of(self, array: Any) -> Any:
-        return array if array.base is None else array.base
 
 
 def _read_cupy(x: Any) -> tuple[int, Layout]:
@@ -162,14 +160,19 @@ def _require_dense(shape: Shape, strides: Shape | None, step: int) -> None:
         step *= length
 
 
+def _ambient_stream(device: int) -> int:
+    """For an array that names no stream: the one that torch or CuPy was switched to, perhaps to capture it."""
+    return next(filter(None, current_streams(device if device >= 0 else cuda.current_device() or 0)), _LEGACY_STREAM)
+
+
 def _read_foreign(x: Any) -> tuple[int, Layout]:
     try:
         if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
             return _read_interface(interface)
         if hasattr(x, "__dlpack__"):
-            tensor = dlpack.inspect(x, LEGACY_STREAM)
+            tensor = dlpack.inspect(x, _ambient_stream)
             _require_dense(tensor.shape, tensor.strides, 1)
-            kind = Foreign(0 if tensor.device == HOST else LEGACY_STREAM)
+            kind = Foreign(0 if tensor.device == HOST else _ambient_stream(tensor.device))
             return tensor.pointer, (kind, tensor.dtype, tensor.shape, tensor.device, tensor.writable)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Unusable(f"is a {type(x).__name__} that does not export its memory: {error!r}") from None
@@ -187,12 +190,12 @@ def _read_interface(interface: dict[str, Any]) -> tuple[int, Layout]:
     name, itemsize = NUMPY.dtype(numpy.dtype(interface["typestr"]))
     _require_dense(shape, interface.get("strides"), itemsize)
     if interface.get("mask") is not None:
-        raise Unusable("has a mask, which would stay behind")
+        return _read_masked(interface)
     # An empty array has no address to ask about, and suits any GPU.
     device = cuda.device_of(pointer) if math.prod(shape) else ANY_GPU
     if device is None:
         raise Unusable(f"points at {pointer:#x}, which is not CUDA memory")
-    kind = Foreign(interface.get("stream") or LEGACY_STREAM)
+    kind = Foreign(interface.get("stream") or _ambient_stream(device))
     return pointer or 0, (kind, (name, itemsize), shape, device, not read_only)
 
 
@@ -201,7 +204,12 @@ TORCH, NUMPY, CUPY = _Torch(), _NumPy(), _CuPy()
 
 # By exact type, filled in by `read`. None stands for an array that a call does without.
 READERS: dict[type, Reader] = {type(None): lambda _: (0, None)}  # type: ignore[dict-item,return-value]
-_LIBRARIES = (("torch", "Tensor", _read_torch), ("cupy", "ndarray", _read_cupy), ("numpy", "ndarray", _read_numpy))
+_LIBRARIES = (
+    ("torch", "Tensor", _read_torch),
+    ("cupy", "ndarray", _read_cupy),
+    ("numpy.ma", "MaskedArray", _read_masked),
+    ("numpy", "ndarray", _read_numpy),
+)
 
 
 def read(x: Any) -> tuple[int, Layout]:

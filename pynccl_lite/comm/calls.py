@@ -1,5 +1,6 @@
 """A call on its way to an engine: the route that all calls like it share, and the call itself."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,12 @@ from .arrays import ANY_GPU, Buffer, Foreign, Kind, Layout, Shape, Unusable, may
 from .device import HOST, device_at
 from .engine import Engine, Work
 from .plans import Plan, Planner, Team, scatter
+
+open_group = threading.local()  # .calls: the queue of this thread's outermost group, whichever communicator's
+
+
+def in_group() -> bool:
+    return getattr(open_group, "calls", None) is not None
 
 
 @dataclass(slots=True)
@@ -40,6 +47,7 @@ class Call:
     arrays: tuple[Any, ...]
     result: Any
     stream: Any  # as the user chose it, or None
+    stream_owner: object  # keeps alive the stream that was current when the call was made
     after: list[int]  # other streams whose work must come first
     aside: bool  # whether an array's allocator does not know that this stream uses it
     # What it touches: start, end, and whether it writes there.

@@ -1,8 +1,9 @@
 """The public face of a communicator."""
 
 import json
+import numbers
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from .steps import BARRIER, op_name
 if TYPE_CHECKING:
     from .graphs import Graph
 
-Sizes = Iterable[int] | None
+Sizes = Sequence[int] | None
 
 _DATA_CALLS = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather"),
@@ -222,7 +223,7 @@ class Communicator:
         """A new communicator for each color, ordered by key, then rank. Every rank calls it; None gets None."""
         if color is not None and not 0 <= plans.integer(color) < 2**31:
             raise ArgumentError(f"split: color is {color!r}, expected None or an integer from 0 to 2**31 - 1")
-        if key is not None and not (hasattr(key, "__index__") and abs(key) < 2**31):
+        if key is not None and not (isinstance(key, numbers.Integral) and abs(key) < 2**31):
             raise ArgumentError(f"split: key is {key!r}, expected None or a 32-bit integer")
         with self._dispatcher.waiting("split"):
             engine = self._engine.split(None if color is None else int(color), self.rank if key is None else int(key))
@@ -236,6 +237,8 @@ class Communicator:
     def close(self) -> None:
         """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing."""
         dispatcher = self._dispatcher
+        if dispatcher.capture:
+            raise ArgumentError("close: the communicator is in a capture, which must end first")
         try:
             if not dispatcher.closed and dispatcher.failure is None:
                 self._engine.wait(self._deadline(None))
@@ -264,7 +267,7 @@ class Communicator:
 def _frozen(sizes: Any) -> object:
     """Sizes as a key for the fast path. What is no list of sizes is left for the planner to refuse."""
     sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
-    return tuple(sizes) if isinstance(sizes, Iterable) else sizes
+    return tuple(sizes) if isinstance(sizes, Sequence) else sizes
 
 
 def _encoded(value: object, doing: str) -> bytes:

@@ -8,10 +8,10 @@ from typing import Any
 from ..errors import ArgumentError, ClosedError, DisabledError, Error, NcclError
 from ..nccl import Result
 from .arrays import READERS, Array, Foreign, Unusable, is_lazy
-from .calls import Call, Route, make_route, overlap_error, read_argument
+from .calls import Call, Route, in_group, make_route, overlap_error, read_argument
 from .engine import Engine, Work
 from .plans import Planner
-from .streams import handle_of
+from .streams import current_streams, handle_of
 
 _MOST_ROUTES = 4096
 
@@ -116,7 +116,8 @@ class Dispatcher:
         result = arrays[-1] if route.returns else None
         spans = ((src, src + route.plan.reads, False), (dst, dst + route.plan.writes, True))
         work = Work(self.engine, route.plan.steps, src, dst, handle)
-        return Call(self, route, work, arrays, result, stream, after, handle != home or not route.simple, spans)
+        owner = self.engine.streams and self.engine.streams.owner_of_current()
+        return Call(self, route, work, arrays, result, stream, owner, after, handle != home or not route.simple, spans)
 
     def handle_of(self, stream: Any, doing: str) -> int:
         try:
@@ -168,10 +169,10 @@ class Dispatcher:
     def waiting(self, doing: str, *, communicates: bool = True) -> Iterator[None]:
         """Around a call that waits for its result, and so can be neither grouped nor captured."""
         self.require_enabled(doing) if communicates else self.require_open(doing)
-        if self.sink:
+        if self.sink or in_group():
             raise ArgumentError(f"{doing}: it waits for its result, so it cannot be inside group()")
         streams = self.engine.streams
-        if streams and any(map(streams.capturing, (streams.own.ptr, *streams.of_this_thread()))):
+        if streams and any(map(streams.capturing, (streams.own.ptr, *current_streams(self.engine.device)))):
             raise ArgumentError(f"{doing}: it waits for its result, so it cannot be inside a graph capture")
         try:
             yield

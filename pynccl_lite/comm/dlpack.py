@@ -1,6 +1,7 @@
 """Reading what an array exports through DLPack."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -53,16 +54,17 @@ class Exported(NamedTuple):
     writable: bool
 
 
-def inspect(x: Any, stream: int) -> Exported:
-    """Describe x's memory, which stays x's own. On a GPU, its contents become ready on `stream`."""
+def inspect(x: Any, stream_on: Callable[[int], int]) -> Exported:
+    """Describe x's memory, which stays x's own. On a GPU, its contents become ready on `stream_on` that GPU."""
     device_type, device_id = x.__dlpack_device__()
     if device_type not in _HOST_TYPES + _CUDA_TYPES:
         raise BufferError(f"DLPack device type {device_type} is neither CUDA nor host memory")
     on_host = device_type in _HOST_TYPES
+    stream = None if on_host else stream_on(device_id)
     try:
-        capsule = x.__dlpack__(stream=None if on_host else stream, max_version=(1, 0), copy=False)
+        capsule = x.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = x.__dlpack__(stream=None if on_host else stream)
+        capsule = x.__dlpack__(stream=stream)
     # The capsule is not marked as used, so it frees the description when this function returns.
     if _is_named(capsule, b"dltensor_versioned"):
         managed = _Versioned.from_address(_open(capsule, b"dltensor_versioned"))

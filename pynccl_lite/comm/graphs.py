@@ -1,28 +1,18 @@
 """Capturing array work and collectives in one CUDA graph."""
 
+import functools
 import sys
-import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
-from ..cuda import Gpu
 from ..errors import ArgumentError, ClosedError
-from .arrays import TORCH, Foreign
-from .calls import Call
+from .arrays import Foreign
+from .calls import Call, in_group
 from .communicator import Communicator
 from .nccl_engine import NcclEngine
-from .streams import OwnStream, torch_with_cuda
-
-
-@dataclass
-class Pool:
-    """The memory that graphs allocate from, in each library. Graphs that share one must not run at once."""
-
-    torch: Any = None
-    cupy: Any = None
+from .recorders import DriverGraph, Pool, Temporaries, TorchGraph
+from .streams import current_streams, torch_with_cuda
 
 
 class Graph:
@@ -34,14 +24,13 @@ class Graph:
         self._stream = engine.streams.own.ptr
         self._current_stream: Callable[[], int] | None = None
         self._memory: list[Any] = []
-        self._watched: list[weakref.ref[Any]] = []
-        self._executable: _TorchGraph | _DriverGraph | None = None
+        self._executable: TorchGraph | DriverGraph | None = None
 
     def replay(self, stream: Any = None) -> None:
         """Run the graph once, on `stream` or else the current one. Every rank must replay its own."""
         for comm in self._comms:
             comm._dispatcher.require_open("replay")
-            if comm._dispatcher.sink or comm._dispatcher.capture:
+            if in_group() or comm._dispatcher.capture:
                 raise ArgumentError("replay: it cannot be inside group() or a capture")
         if self._executable is None:
             raise ClosedError("replay: the graph is closed, or its capture failed")
@@ -51,8 +40,7 @@ class Graph:
         elif self._current_stream:
             handle = self._current_stream()
         else:
-            assert dispatcher.engine.streams
-            handle = next(iter(dispatcher.engine.streams.of_this_thread()), 0)
+            handle = next(filter(None, current_streams(dispatcher.engine.device)), 0)
         self._executable.launch(handle)
         for comm in self._comms:
             streams = comm._engine.streams
@@ -70,7 +58,7 @@ class Graph:
             executable.destroy()
         self._memory = []
 
-    def _admit(self, call: Call) -> Call:
+    def _admit(self, temporaries: Temporaries, call: Call) -> Call:
         """Put a call on a captured stream, and note the memory that the graph will use."""
         streams, route = call.work.engine.streams, call.route
         if not streams.capturing(call.work.stream):
@@ -78,11 +66,9 @@ class Graph:
                 raise ArgumentError(f"{route.name}: stream is {call.stream!r}, expected one in the capture")
             call = call.on(self._stream)
         for kind, array in zip(route.kinds, call.arrays, strict=True):
-            if isinstance(kind, Foreign):
+            if call.aside or not temporaries.has(kind, array):
                 self._memory.append(array)
-            else:
-                # Weakly for now: what dies during the capture came from the pool, and is there to be reused.
-                self._watched.append(weakref.ref(kind.memory_of(array)))
+            if not isinstance(kind, Foreign):
                 self._current_stream = self._current_stream or kind.stream_reader(call.work.engine.device)
         return call
 
@@ -97,18 +83,20 @@ def capture(*comms: Communicator, pool: Any = None) -> Iterator[Graph]:
     graph = Graph(comms, engine, _pool_of(pool))
     for comm in comms:
         comm.synchronize()
+    temporaries = Temporaries(graph.pool)
+    admit = functools.partial(graph._admit, temporaries)
     with ExitStack() as stack:
         for comm in comms:
-            stack.callback(comm._dispatcher.set, **comm._dispatcher.set(capture=graph._admit))
+            stack.callback(comm._dispatcher.set, **comm._dispatcher.set(capture=admit))
         if cupy := sys.modules.get("cupy"):
             # A pool of its own, or CuPy would later hand the graph's temporaries to other arrays.
             graph.pool.cupy = graph.pool.cupy or cupy.cuda.MemoryPool()
             stack.enter_context(cupy.cuda.Device(engine.device))
-            stack.enter_context(cupy.cuda.using_allocator(graph.pool.cupy.malloc))
+            stack.enter_context(cupy.cuda.using_allocator(temporaries.cupy_malloc))
             stack.enter_context(engine.streams.own.for_cupy())
         if torch := torch_with_cuda():
             stack.enter_context(torch.cuda.stream(engine.streams.own.for_torch()))
-        executable = _TorchGraph(engine.gpu, graph.pool) if torch else _DriverGraph(engine.gpu, engine.streams.own)
+        executable = TorchGraph(engine.gpu, graph.pool) if torch else DriverGraph(engine.gpu, engine.streams.own)
         try:
             yield graph
         except BaseException:
@@ -118,10 +106,10 @@ def capture(*comms: Communicator, pool: Any = None) -> Iterator[Graph]:
             raise
         executable.end()
     graph._executable = executable
-    graph._memory += [memory for reference in graph._watched if (memory := reference()) is not None]
-    graph._watched.clear()
     for comm in comms:
         comm._graphs.add(graph)
+        if comm._dispatcher.closed:  # aborted meanwhile, and waiting for this graph to go
+            graph.close()
 
 
 def _engine_of(comms: tuple[Communicator, ...]) -> NcclEngine:
@@ -131,7 +119,7 @@ def _engine_of(comms: tuple[Communicator, ...]) -> NcclEngine:
     if not isinstance(engine, NcclEngine) or any(comm.device != comms[0].device for comm in comms):
         devices = ", ".join(comm.device for comm in comms)
         raise ArgumentError(f"capture: the communicators are on {devices}, expected one GPU: it makes a CUDA graph")
-    if any(comm._dispatcher.sink or comm._dispatcher.capture for comm in comms):
+    if in_group() or any(comm._dispatcher.capture for comm in comms):
         raise ArgumentError("capture: it cannot begin inside group() or another capture")
     return engine
 
@@ -144,53 +132,3 @@ def _pool_of(pool: Any) -> Pool:
     if hasattr(pool, "malloc"):
         return Pool(cupy=pool)
     raise ArgumentError(f"capture: pool is {pool!r}, expected a graph's pool, a torch pool handle or a CuPy pool")
-
-
-class _TorchGraph:
-    """Captured through torch, whose allocator and random generators have to take part."""
-
-    def __init__(self, gpu: Gpu, pool: Pool) -> None:
-        self._device = gpu.index
-        self._cuda = sys.modules["torch"].cuda
-        self._graph = self._cuda.CUDAGraph()
-        pool.torch = pool.torch or self._cuda.graph_pool_handle()
-        # Other threads stay free to use CUDA. CuPy's pool also needs cudaMalloc in this one.
-        self._graph.capture_begin(pool.torch, capture_error_mode="relaxed" if pool.cupy else "thread_local")
-
-    def end(self) -> None:
-        with warnings.catch_warnings():  # at one rank an in-place collective is nothing at all
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            self._graph.capture_end()
-
-    def launch(self, stream: int) -> None:
-        if stream == TORCH.stream_reader(self._device)():
-            self._graph.replay()
-            return
-        wrapped = self._cuda.ExternalStream(stream, self._device) if stream else self._cuda.default_stream(self._device)
-        with self._cuda.stream(wrapped):
-            self._graph.replay()
-
-    def destroy(self) -> None:
-        self._graph.reset()
-
-
-class _DriverGraph:
-    def __init__(self, gpu: Gpu, stream: OwnStream) -> None:
-        self._gpu = gpu
-        self._stream = stream.ptr
-        with gpu.entered():
-            gpu.begin_capture(stream.ptr)
-
-    def end(self) -> None:
-        with self._gpu.entered():
-            self._handle = self._gpu.end_capture(self._stream)
-        self.destroy = weakref.finalize(self, self._destroy, self._gpu, self._handle)
-
-    def launch(self, stream: int) -> None:
-        with self._gpu.entered():
-            self._gpu.launch_graph(self._handle, stream)
-
-    @staticmethod
-    def _destroy(gpu: Gpu, handle: int) -> None:
-        with gpu.entered():
-            gpu.destroy_graph(handle)

@@ -9,17 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import ArgumentError
-from .calls import Call
+from .calls import Call, in_group, open_group
 from .dispatch import Dispatcher
-
-_open = threading.local()  # .calls: the queue of this thread's outermost group, whichever communicator's
 
 
 @contextmanager
 def group(dispatcher: Dispatcher) -> Iterator[None]:
     dispatcher.require_open("group")
-    outer: list[Call] | None = getattr(_open, "calls", None)
-    calls = _open.calls = [] if outer is None else outer
+    outer: list[Call] | None = open_group.calls if in_group() else None
+    calls = open_group.calls = [] if outer is None else outer
     start, thread = len(calls), threading.get_ident()
 
     def enqueue(call: Call) -> None:
@@ -35,7 +33,7 @@ def group(dispatcher: Dispatcher) -> Iterator[None]:
         raise
     finally:
         dispatcher.set(**before)
-        _open.calls = outer
+        open_group.calls = outer
     if outer is None:
         _launch(calls)
 

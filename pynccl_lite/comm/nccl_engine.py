@@ -14,7 +14,7 @@ from ..errors import ArgumentError, CollectiveTimeoutError, Error
 from ..nccl import Library, RedOp, Result, UniqueId, abi
 from .engine import Engine, Work
 from .steps import BARRIER, Step, as_sends_and_receives
-from .streams import Streams
+from .streams import Streams, current_streams
 
 # A bare function would cut a Python int to 32 bits. This is the cheapest wrapper that ctypes has.
 _pointer = c_void_p.from_param
@@ -33,6 +33,7 @@ class NcclEngine(Engine):
         self.timeout = timeout
         self.reduces_float8 = library.version_code >= abi.FLOAT8_SINCE and gpu.compute_major >= 9
         self._handle = c_void_p()
+        self._splitting = threading.Lock()  # a split that was given up goes on using this communicator
         self._function: Callable[[str], Callable[..., int]] = functools.cache(library.bare)
         self._staging: list[tuple[int, int]] = []  # size and address, the largest last
 
@@ -44,12 +45,13 @@ class NcclEngine(Engine):
 
     def split(self, color: int | None, key: int) -> "NcclEngine | None":
         child = NcclEngine(self.library, self.gpu, self.timeout)
+        color = abi.NO_COLOR if color is None else color
+        self.wait(Deadline(self.timeout))  # NCCL can deadlock if it splits with calls outstanding
 
         def create() -> int:
-            code = self.library.ncclCommSplit(
-                self._handle, abi.NO_COLOR if color is None else color, key, child._handle, None
-            )
-            self.settle(code, "split")
+            with self._splitting:
+                code = self.library.ncclCommSplit(self._handle, color, key, child._handle, None)
+                self.settle(code, "split")
             return Result.ncclInProgress if code and child._handle else 0
 
         child._start("split", create)
@@ -187,7 +189,7 @@ class NcclEngine(Engine):
         return start + gap
 
     def wait(self, deadline: Deadline) -> None:
-        for handle in self.streams.of_this_thread():
+        for handle in current_streams(self.device):
             self.streams.note_current(handle)
         self._finish(deadline)
 
@@ -208,7 +210,8 @@ class NcclEngine(Engine):
         handle, self._handle = self._handle, c_void_p()
 
         def end() -> None:
-            (self.library.ncclCommAbort if abort else self.library.ncclCommDestroy)(handle)
+            with self._splitting:
+                (self.library.ncclCommAbort if abort else self.library.ncclCommDestroy)(handle)
             for _, address in self._staging:
                 self.gpu.free(address)
             with suppress(Error):

@@ -31,9 +31,8 @@ def repeatable(call: Call) -> Callable[[], Any]:
         call = replace(call, after=[])
         streams.make_room()
     home = current_stream() if route.simple else None
-    owner = streams and streams.owner_of_current()
     busy = streams.busy if streams else {}
-    key, note = object(), (call.work.stream, (owner, call if call.aside else call.stream))
+    key, note = object(), (call.work.stream, call if call.aside else (call.stream, call.stream_owner))
 
     def unusual() -> None:
         """Another state, or another current stream, than it was prepared in."""

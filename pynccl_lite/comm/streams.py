@@ -15,9 +15,19 @@ _SWEEP_BYTES = 16 << 20
 
 
 def torch_with_cuda() -> Any:
-    """torch, if the program has imported a build of it that has CUDA."""
+    """torch, if the program has imported a build of it that can use the GPU."""
     torch = sys.modules.get("torch")
-    return torch if torch and torch.version.cuda else None
+    return torch if torch and torch.cuda.is_available() else None
+
+
+def current_streams(device: int) -> list[int]:
+    """The calling thread's current streams in the array libraries that are in use."""
+    handles = []
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        handles.append(torch.cuda.current_stream(device).cuda_stream)
+    if cupy := sys.modules.get("cupy"):
+        handles.append(cupy.cuda.get_current_stream(device).ptr)
+    return handles
 
 
 def handle_of(stream: Any, device: int) -> int:
@@ -115,7 +125,9 @@ class Streams:
         if handle not in self.current:
             self.make_room()
             self.busy[handle] = handle, self.owner_of_current()
-            self.current[handle] = c_void_p.from_param(handle)
+            # While something is held, calls keep coming this way, so that it is let go soon after its use.
+            if not self._pending or self.finished():
+                self.current[handle] = c_void_p.from_param(handle)
 
     def keep(self, handle: int, things: object, nbytes: int = 0) -> None:
         self.busy[object()] = handle, things
@@ -157,12 +169,3 @@ class Streams:
         with self._gpu.entered():
             if self._gpu.capturing(first) == self._gpu.capturing(then):
                 self._gpu.order(first, then)
-
-    def of_this_thread(self) -> list[int]:
-        """The current streams of the array libraries in use."""
-        handles = []
-        if (torch := torch_with_cuda()) and torch.cuda.is_initialized():
-            handles.append(torch.cuda.current_stream(self._gpu.index).cuda_stream)
-        if cupy := sys.modules.get("cupy"):
-            handles.append(cupy.cuda.get_current_stream(self._gpu.index).ptr)
-        return handles

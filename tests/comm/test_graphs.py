@@ -1,12 +1,13 @@
 import contextlib
 import gc
-import time
+import threading
 
 import numpy as np
 import pytest
 
 import pynccl_lite as pl
 
+from ..arrays import OnlyDLPack, OnlyInterface
 from .test_streams import new_stream
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sizes(1, 2, 4)]
@@ -39,13 +40,15 @@ def floats(*values):
 @pytest.mark.parametrize("how", ["ours", "plain"])
 def test_nothing_runs_in_capture_and_each_replay_runs_once(comm, xp, how):
     size = comm.world_size
-    x, y = xp.put(floats(1, 2)), xp.put(floats(1))
+    x, y, z = xp.put(floats(1, 2)), xp.put(floats(1)), xp.put(floats(0))
     x += 0
     call = comm.prepare("all_reduce", y)
     with capturing(comm, xp, how) as replay:
         x += 1
         comm.all_reduce(x)
         call()
+        comm.broadcast(y, out=z)  # at one rank only a call with `out` does anything
+    xp.expect(z, floats(0))
     xp.expect(x, floats(1, 2))
     xp.expect(y, floats(1))
     replay[0]()
@@ -53,7 +56,19 @@ def test_nothing_runs_in_capture_and_each_replay_runs_once(comm, xp, how):
     x[...] = xp.put(floats(10, 20))
     replay[0]()
     xp.expect(x, size * floats(11, 21))
-    xp.expect(y, floats(size**2))
+    xp.expect(z, floats(size**2))
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("how", ["ours", "plain"])
+def test_arrays_known_only_by_a_protocol_are_captured(comm, xp, how):
+    x = xp.put(floats(1))
+    with capturing(comm, xp, how) as replay:
+        comm.all_reduce(OnlyInterface(x))
+        comm.all_reduce(OnlyDLPack(x))
+    xp.expect(x, floats(1))
+    replay[0]()
+    xp.expect(x, floats(4))
 
 
 @pytest.mark.sizes(2, 3)
@@ -118,12 +133,23 @@ def test_graph_keeps_its_inputs_and_temporaries(comm, xp):
     x, out, sevens = xp.put(ones), xp.put(ones), xp.put(7 * ones)
     x * 2
     with pl.capture(comm) as graph:
-        comm.all_reduce(comm.all_gather(x[:2048]) * 2, out=out)
+        x = comm.all_gather(x[:2048])  # drops the last reference to the input
+        comm.all_reduce(x * 2, out=out)
     del x
     reusers = [sevens * 1 for _ in range(50)]
     graph.replay()
     xp.expect(out, 4 * ones)
     xp.expect(sum(reusers), 350 * ones)
+
+
+@pytest.mark.sizes(1)
+def test_graph_reuses_the_memory_of_its_temporaries(comm, xp):
+    x, addresses = xp.put(floats(1, 2)), set()
+    x * 2
+    with pl.capture(comm):
+        for _ in range(20):
+            addresses.add(comm.all_reduce(x * 2).__cuda_array_interface__["data"][0])
+    assert len(addresses) == 1
 
 
 @pytest.mark.sizes(2)
@@ -155,8 +181,10 @@ def test_close_returns_while_a_plain_graph_lives(comm):
     with torch.cuda.graph(graph, stream=own.stream):
         own.all_reduce(x)
     graph.replay()
+    threads = set(threading.enumerate())
     own.close()  # NCCL itself would wait for the graph for ever
     assert x.tolist() == [2] * 4
+    (teardown,) = set(threading.enumerate()) - threads
     del graph
-    time.sleep(1)
-    comm.barrier()
+    teardown.join(30)
+    assert not teardown.is_alive()

@@ -1,5 +1,7 @@
 """What reaches libnccl and libcuda, seen through the recording stand-ins."""
 
+import contextlib
+import gc
 import os
 import socket
 import threading
@@ -130,6 +132,9 @@ def test_interface_array_runs_on_its_own_stream_or_after_it(fake):
     comm, x = fake.comm(), interface(X, (2, 3), strides=(12, 4), stream=STREAM)
     comm.all_reduce(x)
     assert fake.calls() == [("ncclAllReduce", X, X, 6, FLOAT, 0, comm.handle, STREAM)]
+    with Stream(55):
+        comm.all_reduce(interface(X, (6,)))
+    assert fake.calls()[0][-1] == 55
     comm.all_reduce(x, stream=77)
     order = [(call[0], call[-1]) for call in fake.calls("")]
     assert order[:3] == [("cuEventRecord", STREAM), ("cuStreamWaitEvent", 77), ("ncclAllReduce", 77)]
@@ -142,12 +147,29 @@ def test_array_on_a_side_stream_is_held_until_the_stream_is_done(fake):
     alive = weakref.ref(x)
     comm.all_reduce(x, stream=Stream(STREAM))
     del x
-    for _ in range(200):
-        comm.all_reduce(Array(OUT, (1,)), stream=Stream(STREAM))
+    for stream in [Stream(STREAM)] * 200 + [None] * 2:
+        comm.all_reduce(Array(OUT, (1,)), stream=stream)
     assert alive() is not None
     fake.set(FAKE_BUSY=0)
-    for _ in range(200):
-        comm.all_reduce(Array(OUT, (1,)), stream=Stream(STREAM))
+    comm.all_reduce(Array(OUT, (1,)))
+    assert alive() is None
+
+
+@pytest.mark.parametrize("way", ["eager", "group", "prepared"])
+def test_cupy_stream_lives_until_it_has_been_waited_for(fake, way):
+    comm, x, stream = fake.comm(), Array(X, (4,)), Stream(STREAM)
+    alive = weakref.ref(stream)
+    with comm.group() if way == "group" else contextlib.nullcontext():
+        with stream:
+            call = comm.prepare("all_reduce", x) if way == "prepared" else comm.all_reduce(x)
+        del stream
+    if way == "prepared":
+        call()
+    del call
+    gc.collect()
+    assert alive() is not None
+    comm.synchronize()
+    gc.collect()
     assert alive() is None
 
 
@@ -211,6 +233,11 @@ def test_init_that_fails_is_aborted_and_one_that_stalls_times_out(fake):
 
 def test_split(fake):
     comm = fake.comm(rank=2)
+    comm.all_reduce(Array(X, (4,)), stream=Stream(STREAM))
+    fake.calls()
+    comm.split(None)
+    order = fake.calls(("cuEventRecord", "nccl"))
+    assert order.index(("cuEventRecord", STREAM)) < order.index(("ncclCommSplit", comm.handle, -1, 2))
     assert comm.split(None) is None
     child = comm.split(5, key=-3)
     nothing, something, warm_up = fake.calls()
@@ -219,14 +246,23 @@ def test_split(fake):
     assert child.stream.ptr != comm.stream.ptr
 
 
+def test_parent_is_not_freed_under_a_split_that_was_given_up(fake):
+    comm = fake.comm(timeout=0.2)
+    fake.set(FAKE_INIT_SECONDS=1000)
+    pytest.raises(pl.CollectiveTimeoutError, comm.split, 0)
+    comm.close()
+    assert [call[0] for call in fake.calls()] == ["ncclCommSplit"]
+
+
 def test_capture_takes_calls_onto_its_stream_and_ends_before_the_communicator(fake):
     comm, x = fake.comm(), Array(X, (4,))
     call, own, alive = comm.prepare("broadcast", Array(OUT, (4,))), comm.stream.ptr, weakref.ref(x)
     with pl.capture(comm) as graph:
         comm.all_reduce(x)
+        del x
+        pytest.raises(pl.ArgumentError, comm.close).match("in a capture")
         call()
         comm.send(interface(X, (4,)), 0)
-    del x
     with Stream(STREAM):
         graph.replay()
     assert alive() is not None

@@ -82,6 +82,7 @@ def test_sizes_types_ranks_and_ops(comm, xp):
         "sizes is [4], expected 2 row counts": lambda: comm.gather(x, sizes=[4]),
         "sizes is [5, -1], expected 2 row counts": lambda: comm.scatter(x, sizes=[5, -1]),
         "sizes is [2.0, 2.0], expected": lambda: comm.reduce_scatter(x, sizes=[2.0, 2.0]),
+        "sizes is {1, 3}, expected": lambda: comm.scatter(x, sizes={3, 1}),
         "sizes is 4, expected": lambda: comm.all_gather(x, sizes=4),
         "expected both or neither": lambda: comm.all_to_all(x, send_sizes=[2, 2]),
         "recv_sizes[0] is 1, expected 2": lambda: comm.all_to_all(x, send_sizes=[2, 2], recv_sizes=[1, 2]),
@@ -157,12 +158,14 @@ def test_tensors_whose_memory_is_not_their_value(comm):
 
     freed, complex_one = torch.ones(4, device=comm.device), torch.tensor([1j], device=comm.device)
     comm.all_gather(freed), comm.all_gather(complex_one)
+    view = freed[1:]
     freed.untyped_storage().resize_(0)
     cases = [
         (complex_one.conj(), "is a lazy conjugate"),
         (complex_one.conj().imag, "is a lazy conjugate or negation"),
         (torch.eye(2, device=comm.device).to_sparse(), "layout torch.sparse_coo"),
         (freed, "has no memory"),
+        (view, "has no memory"),
     ]
     for tensor, problem in cases if comm.rank == 0 else ():
         with refused(problem):
@@ -185,6 +188,8 @@ def test_torch_ops_that_nccl_lacks(comm, xp):
 def test_python_objects_and_graphs_on_the_host_engine(comm):
     with refused("has dtype object"):
         comm.broadcast(np.array([{}]))
+    with refused("has a mask"):
+        comm.broadcast(np.ma.array([1, 2], mask=[0, 1]))
     with refused("the communicators are on cpu, expected one GPU"), pl.capture(comm):
         pass
     still_works(comm)

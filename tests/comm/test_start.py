@@ -232,6 +232,11 @@ def test_ranks_end_with_their_parent(tmp_path, number):
     assert not any(map(running, pids))
 
 
+def test_script_without_a_main_guard_fails_whatever_the_size_of_its_arguments(tmp_path):
+    program = script(tmp_path, "import pynccl_lite as pl; pl.spawn(print, 2, (bytes(5_000_000),), device='cpu')")
+    assert "exited with 1 before it returned a result" in python(program, status=1).stderr
+
+
 def test_spawn_refuses_bad_arguments_before_starting_anything():
     for message, arguments, options in (
         ("top level of a module", (lambda comm: 0, 2), {}),

@@ -50,6 +50,8 @@ def test_nested_groups_of_two_communicators_are_one_launch(comm, xp):
             sender.send(x, peer)
             receiver.recv(out, peer)
         xp.expect(out, inputs[peer])
+        with comm.group():
+            pytest.raises(pl.ArgumentError, other.barrier).match("inside group")
 
 
 @pytest.mark.sizes(2)

@@ -53,12 +53,11 @@ def run_test(_, folder, test, arguments):
 class Array:
     """What we use of a CuPy array."""
 
-    base = None
     _c_contiguous = True
 
     def __init__(self, address, shape, dtype="float32", device=0):
         self.shape, self.dtype = shape, np.dtype(dtype)
-        self.data = types.SimpleNamespace(ptr=address, device_id=device)
+        self.data = types.SimpleNamespace(ptr=address, device_id=device, mem=types.SimpleNamespace(ptr=address))
         self.nbytes = math.prod(shape) * self.dtype.itemsize
 
 

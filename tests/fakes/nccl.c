@@ -34,7 +34,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config) {
   *child = color == NCCL_SPLIT_NOCOLOR ? NULL : new_comm(1, 2);
-  return RECORD("%lu %d %d", N(comm), color, key);
+  int result = RECORD("%lu %d %d", N(comm), color, key);
+  sleep(setting("FAKE_INIT_SECONDS", 0));
+  return result;
 }
 
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { *rank = comms[N(comm) - FIRST_HANDLE].rank; return 0; }
