@@ -7,7 +7,11 @@ endif
 
 # With a GPU: CuPy and NCCL for the driver's CUDA version. Without: NCCL alone, whose header the tests read.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/cu\1/p' | head -n 1)
-INSTALL := $(if $(CUDA),'.[dev,$(CUDA)]','.[dev]' nvidia-nccl-cu13)
+ifneq ($(CUDA),)
+INSTALL := '.[dev,$(CUDA)]'
+else
+INSTALL := '.[dev]' nvidia-nccl-cu13
+endif
 
 .PHONY: bench test lint
 

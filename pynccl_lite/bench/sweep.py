@@ -11,7 +11,7 @@ from typing import Any
 from ..comm import Communicator
 from ..comm.arithmetic import DTYPES
 from ..comm.nccl_engine import NcclEngine
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error
 from ..nccl import DataType, abi
 from . import table
 from .collectives import COLLECTIVES, Case
@@ -24,7 +24,11 @@ from .settings import TYPE_NAMES, Settings, Sizes
 def sweep(comm: Communicator, settings: Settings) -> Report:
     def say(text: str) -> None:
         if comm.rank == 0:
-            print(text, flush=True)
+            try:
+                print(text, flush=True)
+            except BrokenPipeError:  # as in `bench | head`
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                raise Error("the output was closed") from None
 
     engine = comm._engine if isinstance(comm._engine, NcclEngine) else None
     devices = comm.all_gather_json(_describe(comm, engine))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
+from ..cluster.processes import RankException
 from ..errors import ArgumentError, Error
 from .bench import bench
 
@@ -31,7 +32,7 @@ def main() -> None:
         app(prog_name="pynccl-lite")
     except Error as error:
         # One of our own errors says all there is to say. Any other is a fault, and needs its traceback.
-        if type(error) is Error and error.__cause__:
+        if isinstance(error, RankException):
             print(error.__cause__, file=sys.stderr)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -78,7 +78,7 @@ def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any
         except BaseException as error:
             # Report before leaving the entrance, so that this failure arrives ahead of those it causes.
             ours = type(error).__module__ == Error.__module__
-            pipe.send((error if ours else Error(f"{type(error).__name__}: {error}"), traceback.format_exc()))
+            pipe.send((error if ours else RankException(f"{type(error).__name__}: {error}"), traceback.format_exc()))
             raise SystemExit(1) from None
 
 
@@ -86,6 +86,10 @@ def _follow_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
+
+
+class RankException(Error):
+    """Stands for an exception that is not one of ours, raised in another process."""
 
 
 class RankTraceback(Exception):
