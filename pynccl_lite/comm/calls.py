@@ -29,6 +29,7 @@ class Route:
     current_stream: Callable[[], int]
     allocate: Shape | None
     returns: bool
+    nbytes: int  # read and written
     # x and out overlap where low < out - x < high.
     low: int
     high: int
@@ -85,6 +86,7 @@ def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout |
         current_stream=kinds[0].stream_reader(engine.device),
         allocate=allocate,
         returns=plan.returns,
+        nbytes=plan.reads + plan.writes,
         low=-plan.writes if both else 0,
         high=plan.reads if both else 0,
         in_place=plan.in_place,

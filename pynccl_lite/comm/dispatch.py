@@ -22,20 +22,19 @@ class Dispatcher:
         self._routes: dict[object, Route] = {}
         self._current: dict[int, Any] = engine.streams.current if engine.streams else {0: True}
         self.enabled = True
-        self.stream: Any = None  # from change_state
         self.sink: Callable[[Call], None] | None = None  # takes calls instead of the engine: group, prepare
         self.capture: Callable[[Call], Call] | None = None  # sees each call of a capture
         self.closed = False
         self.failure: BaseException | None = None
         self.plain = True  # none of the above is in force
+        self.stream: Any = None  # from change_state
 
     def set(self, **state: Any) -> dict[str, Any]:
         """Change the state, and return what it was."""
         before = {name: getattr(self, name) for name in state}
         for name, value in state.items():
             setattr(self, name, value)
-        special = (self.stream, self.sink, self.capture, self.failure)
-        self.plain = self.enabled and not self.closed and all(value is None for value in special)
+        self.plain = self.enabled and not (self.closed or self.sink or self.capture) and self.failure is None
         return before
 
     def run(self, planner: Planner, x: Array | None, out: Array | None, options: object, stream: Any) -> Array:
@@ -62,7 +61,15 @@ class Dispatcher:
         elif route.allocate is not None:
             out, dst = self._allocate(route, x)
         launch, current_stream = route.launch, route.current_stream  # called as methods, they cost more
-        if self.plain and stream is None and route.simple and (noted := self._current.get(current_stream())):
+        if stream is None:
+            stream = self.stream
+        if not (self.plain and route.simple):
+            noted = None
+        elif stream is None:
+            noted = self._current.get(current_stream())
+        else:
+            noted = self._note_chosen(route, x, out, stream)
+        if noted:
             try:
                 if code := launch(src, dst, noted):
                     self.engine.settle(code, route.name)
@@ -96,9 +103,17 @@ class Dispatcher:
             raise ArgumentError(f"{route.name}: x {problem}") from None
         return out, read_argument("out", out)[0]
 
+    def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any) -> Any:
+        """A chosen stream, noted as busy and ready to pass on; or None if the call must go the long way."""
+        handle, streams = self.handle_of(stream, route.name), self.engine.streams
+        if handle == route.current_stream():
+            return self._current.get(handle)
+        if streams and route.allocate is None and streams.keep_if_room(handle, (stream, x, out), route.nbytes):
+            return c_void_p.from_param(handle)
+        return None
+
     def _bind(self, route: Route, x: Any, out: Any, src: int, dst: int, stream: Any) -> Call:
         """Settle the stream, and what it must wait for."""
-        stream = self.stream if stream is None else stream
         handle = home = route.current_stream()
         if stream is not None:
             handle = self.handle_of(stream, route.name)
@@ -161,9 +176,9 @@ class Dispatcher:
         if not call.aside and call.route.current_stream() == call.work.stream:
             streams.note_current(call.work.stream)
             return
-        streams.keep(call.work.stream, call, call.route.plan.reads + call.route.plan.writes)
-        if isinstance(call.stream, int) or not call.route.simple:
-            streams.sweep()  # nothing we hold keeps this stream alive
+        streams.keep(call.work.stream, call, call.route.nbytes)
+        if not call.route.simple:
+            streams.sweep()  # a foreign array's stream may not outlive this call
 
     @contextmanager
     def waiting(self, doing: str, *, communicates: bool = True) -> Iterator[None]:

@@ -49,7 +49,6 @@ class Graph:
                 streams.note_current(handle)
             else:
                 streams.keep(handle, (stream, self.pool, self._memory))
-                streams.sweep()
 
     def close(self) -> None:
         """Free the graph. Closing one of its communicators does this too."""

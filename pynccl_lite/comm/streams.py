@@ -10,7 +10,7 @@ from typing import Any
 from ..cuda import Gpu
 from ..errors import ArgumentError
 
-_SWEEP_CALLS = 64
+_SWEEP_CALLS = 256
 _SWEEP_BYTES = 16 << 20
 
 
@@ -129,13 +129,22 @@ class Streams:
             if not self._pending or self.finished():
                 self.current[handle] = c_void_p.from_param(handle)
 
-    def keep(self, handle: int, things: object, nbytes: int = 0) -> None:
+    def keep_if_room(self, handle: int, things: object, nbytes: int) -> bool:
+        """Like `keep`, but never sweeps, so it may come before the launch."""
+        if len(self.busy) >= _SWEEP_CALLS or self._busy_bytes + nbytes > _SWEEP_BYTES:
+            return False
         self.busy[object()] = handle, things
         self._busy_bytes += nbytes
-        self.make_room()
+        return True
+
+    def keep(self, handle: int, things: object, nbytes: int = 0) -> None:
+        """Hold things until the stream has done what was launched on it so far."""
+        if not self.keep_if_room(handle, things, nbytes):
+            self.busy[object()] = handle, things
+            self.sweep()
 
     def make_room(self) -> None:
-        if len(self.busy) > _SWEEP_CALLS or self._busy_bytes > _SWEEP_BYTES:
+        if len(self.busy) >= _SWEEP_CALLS:
             self.sweep()
 
     def sweep(self) -> None:

@@ -140,14 +140,15 @@ def test_interface_array_runs_on_its_own_stream_or_after_it(fake):
     assert order[:3] == [("cuEventRecord", STREAM), ("cuStreamWaitEvent", 77), ("ncclAllReduce", 77)]
 
 
-def test_array_on_a_side_stream_is_held_until_the_stream_is_done(fake):
+@pytest.mark.parametrize("size", [4, MANY])
+def test_array_on_a_side_stream_is_held_until_the_stream_is_done(fake, size):
     comm = fake.comm()
     fake.set(FAKE_BUSY=1)
-    x = Array(X, (MANY,))
+    x = Array(X, (size,))
     alive = weakref.ref(x)
     comm.all_reduce(x, stream=Stream(STREAM))
     del x
-    for stream in [Stream(STREAM)] * 200 + [None] * 2:
+    for stream in [Stream(STREAM)] * 300 + [None] * 2:
         comm.all_reduce(Array(OUT, (1,)), stream=stream)
     assert alive() is not None
     fake.set(FAKE_BUSY=0)
