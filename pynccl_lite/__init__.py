@@ -16,7 +16,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from . import nccl
-    from .comm import Communicator, Graph, capture, connect, init, spawn, unique_id
+    from .comm import Communicator, Graph, Registration, capture, connect, init, spawn, unique_id
 
 __version__ = "0.1.0"
 
@@ -31,6 +31,7 @@ __all__ = [
     "MismatchError",
     "NcclError",
     "PeerLostError",
+    "Registration",
     "capture",
     "connect",
     "init",

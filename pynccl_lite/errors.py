@@ -49,6 +49,9 @@ class MismatchError(RankError):
     """Ranks made different calls, or cannot belong to one communicator."""
 
 
+RANK_ERRORS = {error.__name__: error for error in (CollectiveTimeoutError, MismatchError, PeerLostError)}
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Spell ranks for a message: "rank 1", "ranks 0, 2", "ranks 0, 1, ... (900 in all)"."""
     ordered = sorted(set(ranks))

@@ -53,6 +53,11 @@ def pytest_pyfunc_call(pyfuncitem):
             return True
 
 
+@pytest.fixture(scope="session", autouse=True)
+def records_out_of_the_way(tmp_path_factory):
+    os.environ["PYNCCL_LITE_RECORD_DIR"] = str(tmp_path_factory.mktemp("records"))
+
+
 @pytest.fixture(scope="session")
 def pools():
     made = {

@@ -1,11 +1,13 @@
 """The sweep's buffers, in torch, CuPy or NumPy, and filling and checking them where they are."""
 
+import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ..comm import Communicator
 from ..comm.arithmetic import DTYPES
 from ..errors import ArgumentError
 from ..nccl import DataType
@@ -16,14 +18,20 @@ _ROWS_AT_ONCE = 1024  # bounds the temporaries of a check
 class Memory:
     """Two buffers of bytes. All but `typed` deal in bytes, or in signed integers of an element's width."""
 
-    def __init__(self, library: str, device: str, nbytes: int) -> None:
+    def __init__(self, comm: Communicator, library: str, nbytes: int, register: int) -> None:
+        device = str(comm.device)
         self.nbytes = nbytes
         self._xp = importlib.import_module(library)
         self._is_torch = library == "torch"
         self._where = {"device": device} if self._is_torch else {}
         if self._is_torch and device != "cpu" and not self._xp.cuda.is_available():
             raise ArgumentError(f"torch {self._xp.__version__} cannot use this GPU; try --array cupy")
-        self.send, self.recv = (self._xp.zeros(nbytes, dtype=self._xp.uint8, **self._where) for _ in range(2))
+        allocate = comm.empty if register else functools.partial(self._xp.empty, **self._where)
+        self.send, self.recv = (allocate(nbytes, dtype=self._xp.uint8) for _ in range(2))
+        for buffer in (self.send, self.recv):
+            buffer[...] = 0
+            if register:
+                comm.register(buffer, symmetric=register == 2)
 
     def typed(self, block: Any, dtype: DataType) -> Any:
         if self._is_torch:

@@ -81,6 +81,7 @@ class Settings:
     average: int
     cycles: int
     checks: int
+    register: int  # 0 not, 1 locally, 2 as symmetric windows
 
     @classmethod
     def from_flags(
@@ -89,6 +90,8 @@ class Settings:
     ) -> "Settings":  # fmt: skip
         if rest["graph_launches"] and placement.device == "cpu":
             raise ArgumentError("-G replays CUDA graphs, and these ranks run on the CPU")
+        if rest["register"] and placement.device == "cpu":
+            raise ArgumentError("-R registers memory with NCCL, and these ranks run on the CPU")
         collective = collective.removesuffix("_perf").replace("all_to_all", "alltoall")
         if datatype in DataType.__members__:
             datatype = TYPE_NAMES[DataType[datatype]]

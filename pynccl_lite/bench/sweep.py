@@ -44,7 +44,7 @@ def sweep(comm: Communicator, settings: Settings) -> Report:
         notes.append("Leaving out the float8 types, which this NCCL or GPU cannot reduce")
         settings = replace(settings, dtypes=[dtype for dtype in settings.dtypes if dtype not in abi.FLOAT8])
     report = Report(settings, devices, engine.library.version_code if engine else None, len(gpus) < len(devices), notes)
-    memory = Memory(settings.array, str(comm.device), slot_bytes(settings.sizes.last) * settings.agg_iters)
+    memory = Memory(comm, settings.array, slot_bytes(settings.sizes.last) * settings.agg_iters, settings.register)
     for name in settings.collectives:
         section = Section(name, settings.pass_mark)
         report.sections.append(section)

@@ -48,6 +48,17 @@ def bench(
     ] = "float",
     op: Annotated[str, _option("Operation", "-o", "--op", help="sum, prod, max, min, avg or all.")] = "sum",
     root: Annotated[str, _option("Operation", "-r", "--root", help="A rank, or all.")] = "0",
+    local_register: Annotated[
+        int,
+        _option(
+            "Operation",
+            "-R",
+            "--local_register",
+            min=0,
+            max=2,
+            help="Register the buffers: 1 locally, 2 as symmetric windows.",
+        ),
+    ] = 0,
     iters: Annotated[int, _option("Timing", "-n", "--iters", min=1, help="Timed iterations.")] = 20,
     warmup_iters: Annotated[int, _option("Timing", "-w", "--warmup_iters", min=0, help="Warm-up iterations.")] = 1,
     agg_iters: Annotated[int, _option("Timing", "-m", "--agg_iters", min=1, help="Operations in a group.")] = 1,
@@ -91,5 +102,6 @@ def bench(
         average=average,
         cycles=run_cycles,
         checks=check,
+        register=local_register,
     )
     raise typer.Exit(0 if run(settings, Files(output_file, json, csv, plot)) else 1)

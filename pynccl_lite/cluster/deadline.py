@@ -1,11 +1,14 @@
 """The moment at which a wait gives up."""
 
+import threading
 import time
+from collections.abc import Callable
 from numbers import Real
 
 from ..errors import ArgumentError
 
 DEFAULT_TIMEOUT = 600.0
+_ALARM_SECONDS = 0.1
 
 
 def checked_timeout(seconds: object) -> float:
@@ -15,17 +18,34 @@ def checked_timeout(seconds: object) -> float:
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    """It also passes, at once, when `alarm` returns something true."""
+
+    def __init__(self, seconds: float, alarm: Callable[[], object] | None = None) -> None:
         self.seconds = seconds
+        self.alarm = alarm
         self._end = time.monotonic() + seconds
 
     def __str__(self) -> str:
-        return f"{self.seconds:.3g} s" if self.seconds < 100 else f"{self.seconds:.0f} s"
+        return spell_seconds(self.seconds)
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() >= self._end
+        return time.monotonic() >= self._end or bool(self.alarm and self.alarm())
 
     def left(self, at_most: float = 1e6) -> float:
         """Seconds left, in the range that sockets and locks accept: 0 would mean "do not block"."""
         return max(1e-3, min(at_most, self._end - time.monotonic()))
+
+    def nap(self, at_most: float = 1e6) -> float:
+        """How long to block before looking at `passed` again."""
+        return self.left(min(at_most, _ALARM_SECONDS) if self.alarm else at_most)
+
+    def wait(self, event: threading.Event) -> bool:
+        while not event.wait(self.nap()):
+            if self.passed:
+                return False
+        return True
+
+
+def spell_seconds(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:.0f} s"

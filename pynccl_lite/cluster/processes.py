@@ -33,7 +33,7 @@ def run_ranks(
     values = (function, *arguments)
     # Queues, events and pipes are meant to be shared, and can be handed over only as a process starts.
     shared = {i: value for i, value in enumerate(values) if type(value).__module__.startswith("multiprocessing.")}
-    parcels = [None if i in shared else _pickled(value) for i, value in enumerate(values)]
+    parcels = [None if i in shared else pickled(value) for i, value in enumerate(values)]
     context = multiprocessing.get_context("spawn")
     processes: list[BaseProcess] = []
     with ExitStack() as stack:
@@ -54,7 +54,7 @@ def run_ranks(
         return results
 
 
-def _pickled(value: Any) -> bytes:
+def pickled(value: Any) -> bytes:
     """Pickle plainly, for a copy on each rank: multiprocessing would give them one shared torch tensor."""
     try:
         return pickle.dumps(value)

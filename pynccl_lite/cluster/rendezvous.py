@@ -2,22 +2,26 @@
 
 rank 0 -> rank r   {"protocol", "challenge"}
 rank r -> rank 0   {"rank", "world_size", "card", "patience", "challenge"}, signed
-rank 0 -> rank r   {"decision"} or {"error", "message", "ranks"}, signed; or {"refused"}
+rank 0 -> rank r   {"decision", "name", "home"} or {"error", "message", "ranks"}, signed; or {"refused"}
+
+The connections stay open afterwards, and belong to the caller.
 """
 
 import errno
+import ipaddress
 import os
 import resource
 import selectors
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..errors import CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
+from ..errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
 from . import wire
-from .address import Address
+from .address import LOOPBACK, Address
 from .deadline import Deadline
 
 Card = dict[str, str]
@@ -28,16 +32,34 @@ _HELLO_BYTES = 16 << 10
 _DECISION_BYTES = 1 << 20
 _HELLO_SECONDS = 10.0
 _GRACE_SECONDS = 2.0
-_ERRORS = {error.__name__: error for error in (CollectiveTimeoutError, MismatchError, PeerLostError)}
 
 
-def host(listener: socket.socket, world_size: int, card: Card, decide: Decide, deadline: Deadline) -> wire.Message:
-    """Be rank 0: collect a card from every rank, and tell them all what `decide` returns or raises."""
-    lobby = _Lobby(listener, world_size, deadline)
+class Meeting(NamedTuple):
+    decision: wire.Message
+    name: str  # random, and the same on all ranks
+    connections: dict[int, socket.socket]  # by the rank at the other end
+    host: str  # where the other ranks could reach this one
+    key: bytes
+
+    def close(self) -> None:
+        for connection in self.connections.values():
+            connection.close()
+
+
+def meet(
+    venue: socket.socket | Address | None, rank: int, world_size: int, card: Card, decide: Decide, key: bytes,
+    deadline: Deadline,
+) -> Meeting:  # fmt: skip
+    """Return what `decide` returns on rank 0, or raise what it raises. A lone rank needs no venue."""
+    if venue is None or world_size == 1:
+        return Meeting(decide([card]), os.urandom(4).hex(), {}, LOOPBACK, key)
+    if isinstance(venue, Address):
+        return _join(venue, rank, world_size, card, key, deadline)
+    lobby = _Lobby(venue, world_size, key, deadline)
     try:
-        decision = decide([card, *lobby.collect()])
-        lobby.tell({"decision": decision})
-        return decision
+        decision, name, home = decide([card, *lobby.collect()]), os.urandom(4).hex(), lobby.home()
+        lobby.tell({"decision": decision, "name": name, "home": home})
+        return Meeting(decision, name, lobby.release(), home, key)
     except Error as error:
         lobby.tell({"error": type(error).__name__, "message": str(error), "ranks": getattr(error, "ranks", [])})
         raise
@@ -45,27 +67,31 @@ def host(listener: socket.socket, world_size: int, card: Card, decide: Decide, d
         lobby.close()
 
 
-def join(address: Address, rank: int, world_size: int, card: Card, deadline: Deadline) -> wire.Message:
-    """Be another rank: hand in a card, and return rank 0's decision or raise its error."""
-    key, challenge = wire.token(), os.urandom(16).hex()
+def _join(address: Address, rank: int, world_size: int, card: Card, key: bytes, deadline: Deadline) -> Meeting:
+    challenge = os.urandom(16).hex()
     connection, their_challenge = _reach(address, deadline)
     hello = {"rank": rank, "world_size": world_size, "card": card, "challenge": challenge}
-    with connection:
+    with ExitStack() as on_error:
+        on_error.enter_context(connection)
         try:
+            own = connection.getsockname()[0]
             connection.sendall(wire.pack({**hello, "patience": deadline.left(1e9)}, key, their_challenge))
             # Rank 0 gives up when our time ends. Wait a little longer, to hear from it who was missing.
-            answer = _receive(connection, _DECISION_BYTES, Deadline(deadline.left(1e9) + _GRACE_SECONDS))
+            longer = Deadline(deadline.left(1e9) + _GRACE_SECONDS, deadline.alarm)
+            answer = _receive(connection, _DECISION_BYTES, longer)
         except TimeoutError:
             raise CollectiveTimeoutError(f"rendezvous: rank 0 did not answer within {deadline}", [0]) from None
         except (OSError, wire.Garbled):
             raise PeerLostError(f"rendezvous: rank 0 at {address} left before all ranks met", [0]) from None
-    if not answer.signed_with(key, challenge):
-        raise Error(f"rendezvous: {wire.TOKEN_VARIABLE} differs between rank {rank} and rank 0 at {address}")
-    message = answer.message
-    if "error" in message:
-        kind = _ERRORS.get(message["error"])
-        raise kind(message["message"], message["ranks"]) if kind else Error(f"rank 0: {message['message']}")
-    return dict(message["decision"])
+        if not answer.signed_with(key, challenge):
+            raise Error(f"rendezvous: {wire.TOKEN_VARIABLE} differs between rank {rank} and rank 0 at {address}")
+        message = answer.message
+        if "error" in message:
+            kind = RANK_ERRORS.get(message["error"])
+            raise kind(message["message"], message["ranks"]) if kind else Error(f"rank 0: {message['message']}")
+        on_error.pop_all()
+    host = message["home"] if _is_loopback(own) else own
+    return Meeting(dict(message["decision"]), message["name"], {0: connection}, host, key)
 
 
 def _reach(address: Address, deadline: Deadline) -> tuple[socket.socket, str]:
@@ -96,7 +122,7 @@ def _reach(address: Address, deadline: Deadline) -> tuple[socket.socket, str]:
 def _receive(connection: socket.socket, limit: int, deadline: Deadline) -> wire.Incoming:
     incoming = wire.Incoming(limit)
     while not deadline.passed:
-        connection.settimeout(deadline.left())
+        connection.settimeout(deadline.nap())
         with suppress(TimeoutError):
             if incoming.read(connection):
                 return incoming
@@ -114,11 +140,11 @@ class _Guest:
 class _Lobby:
     """Rank 0's side. It never blocks on one connection, so a stranger can delay nobody."""
 
-    def __init__(self, listener: socket.socket, world_size: int, deadline: Deadline) -> None:
+    def __init__(self, listener: socket.socket, world_size: int, key: bytes, deadline: Deadline) -> None:
         self._listener = listener
         self._world_size = world_size
         self._deadline = deadline
-        self._key = wire.token()
+        self._key = key
         self._strangers: dict[socket.socket, _Guest] = {}  # oldest first
         self._members: list[_Guest] = []
         self._cards: dict[int, Card] = {}
@@ -131,7 +157,7 @@ class _Lobby:
     def collect(self) -> list[Card]:
         """The cards of ranks 1 and up."""
         while len(self._members) < self._world_size - 1 and not self._deadline.passed:
-            for key, _ in self._selector.select(self._deadline.left(1)):
+            for key, _ in self._selector.select(self._deadline.nap(1)):
                 if key.data is None:
                     self._accept()
                 elif key.fileobj in self._strangers:
@@ -157,6 +183,15 @@ class _Lobby:
             with suppress(OSError):  # a rank that has gone is missed by the engine's own set-up
                 guest.connection.settimeout(_GRACE_SECONDS)
                 guest.connection.sendall(wire.pack(message, self._key, guest.hello.message["challenge"]))
+
+    def home(self) -> str:
+        """This machine's address, as ranks on other machines know it if there are any."""
+        return str(min((guest.connection.getsockname()[0] for guest in self._members), key=_is_loopback))
+
+    def release(self) -> dict[int, socket.socket]:
+        """Hand over the members' connections, by rank."""
+        members, self._members = self._members, []
+        return {guest.hello.message["rank"]: guest.connection for guest in members}
 
     def close(self) -> None:
         self._selector.close()
@@ -220,12 +255,16 @@ class _Lobby:
 
     def _end_within(self, seconds: float) -> None:
         if seconds < self._deadline.left(1e9):
-            self._deadline = Deadline(seconds)
+            self._deadline = Deadline(seconds, self._deadline.alarm)
 
     def _drop(self, guest: _Guest) -> None:
         del self._strangers[guest.connection]
         self._selector.unregister(guest.connection)
         guest.connection.close()
+
+
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
 
 
 def _allow_open_files(count: int) -> None:

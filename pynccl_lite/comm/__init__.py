@@ -2,10 +2,12 @@
 
 A call passes through `arrays` (pointer and layout), `plans` (checks, and the steps to run), `dispatch`
 (state, stream, launch) and an engine: `nccl_engine` for CUDA memory, `host_engine` for host memory.
+`watch` notices failures, and names the ranks at fault.
 """
 
 from .communicator import Communicator, unique_id
 from .graphs import Graph, capture
+from .registration import Registration
 from .start import connect, init, spawn
 
-__all__ = ["Communicator", "Graph", "capture", "connect", "init", "spawn", "unique_id"]
+__all__ = ["Communicator", "Graph", "Registration", "capture", "connect", "init", "spawn", "unique_id"]

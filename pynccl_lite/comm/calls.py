@@ -1,7 +1,7 @@
 """A call on its way to an engine: the route that all calls like it share, and the call itself."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ class Route:
     plan: Plan
     kinds: tuple[Kind, ...]  # of x and of out, where there is one
     launch: Callable[[int, int, Any], int]
+    write: Callable[[], None] | None  # enters a call in the record
     current_stream: Callable[[], int]
     allocate: Shape | None
     returns: bool
@@ -36,6 +37,8 @@ class Route:
     in_place: int | None
     # Whether the current stream is all there is to think about.
     simple: bool
+    connections: frozenset[Hashable]
+    ready: bool  # simple, and its connections are made
     needs_group: bool
     may_be_lazy: bool
 
@@ -66,7 +69,7 @@ def read_argument(name: str, array: Any) -> tuple[int, Layout]:
 
 
 def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout | None, options: object) -> Route:
-    source, target = _buffer("x", x, engine.device), _buffer("out", out, engine.device)
+    source, target = buffer_on("x", x, engine.device), buffer_on("out", out, engine.device)
     if source is None and planner is not scatter:
         raise ArgumentError("x is None, expected an array")
     plan = planner(Team(engine.rank, engine.world_size), source, target, options)
@@ -78,11 +81,13 @@ def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout |
     both = plan.reads and plan.writes
     needs_group = planner.__name__ in ("send", "recv") and plan.steps[0].peer == engine.rank
     one_allocator = engine.device == HOST or (len(set(kinds)) == 1 and not isinstance(kinds[0], Foreign))
+    simple, connections = one_allocator and not needs_group, engine.connections(plan.steps)
     return Route(
         name=planner.__name__,
         plan=plan,
         kinds=kinds,
         launch=engine.compile(plan.steps),
+        write=engine.health.record.writer(plan.about) if engine.health.record else None,
         current_stream=kinds[0].stream_reader(engine.device),
         allocate=allocate,
         returns=plan.returns,
@@ -90,13 +95,15 @@ def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout |
         low=-plan.writes if both else 0,
         high=plan.reads if both else 0,
         in_place=plan.in_place,
-        simple=one_allocator and not needs_group,
+        simple=simple,
+        connections=connections,
+        ready=simple and connections <= engine.connected,
         needs_group=needs_group,
         may_be_lazy=any(may_be_lazy(buffer) for buffer in (source, target) if buffer),
     )
 
 
-def _buffer(name: str, layout: Layout | None, device: int) -> Buffer | None:
+def buffer_on(name: str, layout: Layout | None, device: int) -> Buffer | None:
     if layout is None:
         return None
     try:

@@ -2,25 +2,26 @@
 
 import json
 import numbers
-import weakref
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from .. import cuda
 from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline, checked_timeout
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error
 from ..nccl import Library, UniqueId
-from . import groups, plans, prepared
+from . import groups, meeting, plans, prepared
 from .arrays import Array
 from .device import Device, choose_device, device_at, spell_device
 from .dispatch import Dispatcher
 from .engine import Engine
-from .nccl_engine import NcclEngine
+from .lifetime import Lifetime
+from .options import OnFailure, checked_options
+from .registration import Registration
 from .steps import BARRIER, op_name
-
-if TYPE_CHECKING:
-    from .graphs import Graph
+from .watch.record import About
 
 Sizes = Sequence[int] | None
 
@@ -41,14 +42,6 @@ def checked_place(rank: object, world_size: object) -> tuple[int, int]:
     return plans.checked_rank("rank", rank, size), size
 
 
-def open_gpu(index: int) -> cuda.Gpu:
-    """A thread that has no current GPU gets this one, so that it does not stray onto GPU 0."""
-    gpu = cuda.Gpu(index)
-    if cuda.current_device() is None:
-        gpu.make_current()
-    return gpu
-
-
 class Communicator:
     """A set of ranks that exchange arrays. Use it from one thread at a time.
 
@@ -63,15 +56,19 @@ class Communicator:
     engine: str  # "nccl" or "host"
 
     def __init__(
-        self, unique_id: bytes, rank: int, world_size: int, *, device: object = None, timeout: float = DEFAULT_TIMEOUT
-    ) -> None:
+        self, unique_id: bytes, rank: int, world_size: int, *, device: object = None, timeout: float = DEFAULT_TIMEOUT,
+        check: bool = False, on_failure: OnFailure = "raise", watch: bool = True, nvtx: bool = False,
+        **config: int | str,
+    ) -> None:  # fmt: skip
         """Join through NCCL alone, with no rendezvous: the peers need not be pynccl_lite programs."""
-        uid, timeout = UniqueId.from_bytes(unique_id), checked_timeout(timeout)
+        uid, options = UniqueId.from_bytes(unique_id), checked_options(timeout, check, on_failure, watch, nvtx, config)
         rank, world_size = checked_place(rank, world_size)
+        if check:
+            raise ArgumentError("check is True, but ranks compare calls over a rendezvous; use connect or init")
         if spell_device(device) == "cpu" or (device is None and not cuda.device_count()):
             raise ArgumentError("a unique id needs a GPU, and there is none in use; on the CPU use connect or init")
-        gpu = open_gpu(choose_device(device, preferred=rank, keep_current=True))
-        self._adopt(NcclEngine.join(Library(), gpu, uid, rank, world_size, timeout))
+        index = choose_device(device, preferred=rank, keep_current=True)
+        self._adopt(meeting.join(uid, rank, world_size, index, options))
 
     @classmethod
     def _over(cls, engine: Engine) -> "Communicator":
@@ -84,10 +81,11 @@ class Communicator:
         self.device = device_at(engine.device)
         self._engine = engine
         self._dispatcher = Dispatcher(engine)
-        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._lifetime = Lifetime(self._dispatcher)
+        engine.health.activity = engine.activity
 
     def __repr__(self) -> str:
-        state = ", closed" if self._dispatcher.closed else ""
+        state = ", closed" if self._dispatcher.closed else ", failed" if self._dispatcher.failure else ""
         return f"<Communicator rank {self.rank} of {self.world_size} on {self.device}, {self.engine} engine{state}>"
 
     def __reduce__(self) -> Any:
@@ -196,27 +194,30 @@ class Communicator:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for this communicator's calls and replays, its own stream, and the thread's current stream."""
         deadline = self._deadline(timeout)
-        with self._dispatcher.waiting("synchronize", communicates=False):
+        with self._dispatcher.waiting("synchronize"):
             self._engine.wait(deadline)
+            self._engine.tidy()
 
     def barrier(self, timeout: float | None = None) -> None:
         """Return when every rank has called it, and has finished what `synchronize` waits for."""
         deadline = self._deadline(timeout)
+        self._dispatcher.require_enabled("barrier")
         with self._dispatcher.waiting("barrier"):
             self._engine.wait(deadline)
+        with self._dispatcher.waiting("barrier", About("barrier"), deadline):
             self._engine.run_on_bytes(BARRIER, bytes(4), 4, deadline)
 
     def all_gather_json(self, value: object) -> list[Any]:
         """Every rank's value, in rank order, after a trip through JSON."""
         data = _encoded(value, "all_gather_json")
-        with self._dispatcher.waiting("all_gather_json"):
+        with self._dispatcher.waiting("all_gather_json", About("all_gather_json")):
             return [json.loads(part) for part in self._engine.all_gather_bytes(data)]
 
     def broadcast_json(self, value: object, root: int = 0) -> Any:
         """The root's value, after a trip through JSON."""
         root = plans.checked_rank("broadcast_json: root", root, self.world_size)
         data = _encoded(value, "broadcast_json") if self.rank == root else b""
-        with self._dispatcher.waiting("broadcast_json"):
+        with self._dispatcher.waiting("broadcast_json", About("broadcast_json", root=root)):
             return json.loads(self._engine.broadcast_bytes(data, root))
 
     def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
@@ -225,37 +226,54 @@ class Communicator:
             raise ArgumentError(f"split: color is {color!r}, expected None or an integer from 0 to 2**31 - 1")
         if key is not None and not (isinstance(key, numbers.Integral) and abs(key) < 2**31):
             raise ArgumentError(f"split: key is {key!r}, expected None or a 32-bit integer")
-        with self._dispatcher.waiting("split"):
-            engine = self._engine.split(None if color is None else int(color), self.rank if key is None else int(key))
+        with self._dispatcher.waiting("split", About("split")):
+            engine = meeting.split(
+                self._engine, None if color is None else int(color), int(self.rank if key is None else key)
+            )
         return None if engine is None else Communicator._over(engine)
 
     def _deadline(self, timeout: float | None) -> Deadline:
-        return Deadline(self._engine.timeout if timeout is None else checked_timeout(timeout))
+        return self._engine.health.deadline(None if timeout is None else checked_timeout(timeout))
 
-    # Ending
+    # Memory
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """An array from NCCL's allocator: a tensor for a torch dtype, else a CuPy array, or NumPy's on the CPU."""
+        self._dispatcher.require_open("empty")
+        self._dispatcher.require_eager("empty", "it may wait for the GPU")
+        return self._engine.empty(shape, dtype)
+
+    def register(self, x: object, *, symmetric: bool = False) -> Registration:
+        """Let NCCL use x's memory directly. A `symmetric` window is a collective, and needs memory from `empty`."""
+        return Registration(self._dispatcher, self._lifetime, x, bool(symmetric))
+
+    # Failing and ending
+
+    def history(self) -> list[dict[str, Any]]:
+        """The last 2,000 calls, oldest first. It also works after a failure, and after the end."""
+        return record.history() if (record := self._engine.health.record) else []
+
+    def save_history(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Write the history to a new JSON file, and return its path."""
+        if self._engine.health.record is None:
+            raise ArgumentError("save_history: there is no record with watch=False")
+        try:
+            return self._engine.health.save(folder)
+        except OSError as error:
+            raise Error(f"save_history: {error}") from None
+
+    def recover(self, timeout: float | None = None) -> "Communicator":
+        """End this communicator, and return a new one of the ranks that call this, renumbered in order."""
+        seconds = self._deadline(timeout).seconds
+        return Communicator._over(meeting.recover(self._dispatcher, self._lifetime, seconds))
 
     def close(self) -> None:
         """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing."""
-        dispatcher = self._dispatcher
-        if dispatcher.capture:
-            raise ArgumentError("close: the communicator is in a capture, which must end first")
-        try:
-            if not dispatcher.closed and dispatcher.failure is None:
-                self._engine.wait(self._deadline(None))
-        except BaseException:
-            self.abort()
-            raise
-        self._end(abort=dispatcher.failure is not None)
+        self._lifetime.close()
 
     def abort(self) -> None:
-        """Free the communicator without waiting. The results of unfinished calls are garbage."""
-        self._end(abort=True)
-
-    def _end(self, *, abort: bool) -> None:
-        if not self._dispatcher.set(closed=True)["closed"]:
-            for graph in list(self._graphs):
-                graph.close()
-            self._engine.close(abort=abort)
+        """Free the communicator without waiting. It fails on the other ranks, and unfinished results are garbage."""
+        self._lifetime.abort()
 
     def __enter__(self) -> "Communicator":
         return self

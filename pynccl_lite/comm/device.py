@@ -32,6 +32,14 @@ def device_at(index: int) -> Device:
     return Device("cpu" if index == HOST else f"cuda:{index}")
 
 
+def open_gpu(index: int) -> cuda.Gpu:
+    """A thread that has no current GPU gets this one, so that it does not stray onto GPU 0."""
+    gpu = cuda.Gpu(index)
+    if cuda.current_device() is None:
+        gpu.make_current()
+    return gpu
+
+
 def spell_device(device: object) -> str | None:
     """Check a `device=` argument and spell it "cpu", "cuda" or "cuda:N", without asking the driver."""
     if device is None:

@@ -1,41 +1,27 @@
-"""A communicator's state, and the one path that every data call takes through it."""
+"""The one path that every data call takes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from ctypes import c_void_p
 from typing import Any
 
-from ..errors import ArgumentError, ClosedError, DisabledError, Error, NcclError
-from ..nccl import Result
+from ..errors import ArgumentError
 from .arrays import READERS, Array, Foreign, Unusable, is_lazy
-from .calls import Call, Route, in_group, make_route, overlap_error, read_argument
+from .calls import Call, Route, make_route, overlap_error, read_argument
 from .engine import Engine, Work
+from .launch import launch_calls
 from .plans import Planner
-from .streams import current_streams, handle_of
+from .state import State
+from .streams import handle_of
+from .watch.watchdog import Mark, no_mark
 
 _MOST_ROUTES = 4096
 
 
-class Dispatcher:
+class Dispatcher(State):
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        super().__init__(engine)
         self._routes: dict[object, Route] = {}
         self._current: dict[int, Any] = engine.streams.current if engine.streams else {0: True}
-        self.enabled = True
-        self.sink: Callable[[Call], None] | None = None  # takes calls instead of the engine: group, prepare
-        self.capture: Callable[[Call], Call] | None = None  # sees each call of a capture
-        self.closed = False
-        self.failure: BaseException | None = None
-        self.plain = True  # none of the above is in force
-        self.stream: Any = None  # from change_state
-
-    def set(self, **state: Any) -> dict[str, Any]:
-        """Change the state, and return what it was."""
-        before = {name: getattr(self, name) for name in state}
-        for name, value in state.items():
-            setattr(self, name, value)
-        self.plain = self.enabled and not (self.closed or self.sink or self.capture) and self.failure is None
-        return before
+        self.marks: dict[int, Mark] = engine.watchdog.joinable if engine.watchdog else {0: no_mark}
 
     def run(self, planner: Planner, x: Array | None, out: Array | None, options: object, stream: Any) -> Array:
         """The fast path. Every call reads its arrays anew; what follows from their layouts is looked up."""
@@ -63,23 +49,40 @@ class Dispatcher:
         launch, current_stream = route.launch, route.current_stream  # called as methods, they cost more
         if stream is None:
             stream = self.stream
-        if not (self.plain and route.simple):
+        if not (self.plain and route.ready):
             noted = None
         elif stream is None:
-            noted = self._current.get(current_stream())
+            noted = self._current.get(handle := current_stream())
         else:
-            noted = self._note_chosen(route, x, out, stream)
-        if noted:
+            noted = self._note_chosen(route, x, out, stream, handle := self.handle_of(stream, route.name))
+        if noted:  # `State.launching`, cut down to what a plain call needs
+            engine, write = self.engine, route.write
             try:
-                if code := launch(src, dst, noted):
-                    self.engine.settle(code, route.name)
+                engine.launching = True
+                if not self.plain:
+                    self.require_open(route.name)
+                if write is None:
+                    if code := launch(src, dst, noted):
+                        engine.settle(code, route.name)
+                else:
+                    write()
+                    mark = self.marks.get(handle) or self.begin_span(handle, stream)
+                    if code := launch(src, dst, noted):
+                        engine.settle(code, route.name)
+                    if mark():
+                        engine.insist(mark)
+                engine.launching = False
             except BaseException as error:
-                self.note_failure(error)
-                raise
+                raise self.failed(error) from None
         else:
             call = self._bind(route, x, out, src, dst, stream)
             self.sink(call) if self.sink else self.submit(call)
         return (x if out is None else out) if route.returns else None  # type: ignore[return-value]
+
+    def begin_span(self, handle: int, owner: object) -> Mark:
+        watchdog, streams = self.engine.watchdog, self.engine.streams
+        assert watchdog and streams
+        return watchdog.begin(handle, (owner, streams.owner_of_current()))
 
     def _find_route(self, planner: Planner, x: Any, out: Any, options: object) -> tuple[Route, int, int]:
         self.require_open(planner.__name__)
@@ -103,9 +106,9 @@ class Dispatcher:
             raise ArgumentError(f"{route.name}: x {problem}") from None
         return out, read_argument("out", out)[0]
 
-    def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any) -> Any:
+    def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any, handle: int) -> Any:
         """A chosen stream, noted as busy and ready to pass on; or None if the call must go the long way."""
-        handle, streams = self.handle_of(stream, route.name), self.engine.streams
+        streams = self.engine.streams
         if handle == route.current_stream():
             return self._current.get(handle)
         if streams and route.allocate is None and streams.keep_if_room(handle, (stream, x, out), route.nbytes):
@@ -154,66 +157,13 @@ class Dispatcher:
                 f"{call.route.name}: the peer is this rank, {self.engine.rank}, expected another; "
                 "a send to oneself needs its recv in the same group()"
             )
-        self.before_launch(call)
         _, _, src, dst, handle = call.work
-        try:
+
+        def launch() -> None:
             if code := call.route.launch(src, dst, c_void_p.from_param(handle)):
                 self.engine.settle(code, call.route.name)
-        except BaseException as error:
-            self.note_failure(error)
-            raise
-        self.after_launch(call)
 
-    def before_launch(self, call: Call) -> None:
-        if streams := self.engine.streams:
-            for other in call.after:
-                streams.order(other, call.work.stream)
-
-    def after_launch(self, call: Call) -> None:
-        streams = self.engine.streams
-        if streams is None or self.capture:
-            return
-        if not call.aside and call.route.current_stream() == call.work.stream:
-            streams.note_current(call.work.stream)
-            return
-        streams.keep(call.work.stream, call, call.route.nbytes)
-        if not call.route.simple:
-            streams.sweep()  # a foreign array's stream may not outlive this call
-
-    @contextmanager
-    def waiting(self, doing: str, *, communicates: bool = True) -> Iterator[None]:
-        """Around a call that waits for its result, and so can be neither grouped nor captured."""
-        self.require_enabled(doing) if communicates else self.require_open(doing)
-        if self.sink or in_group():
-            raise ArgumentError(f"{doing}: it waits for its result, so it cannot be inside group()")
-        streams = self.engine.streams
-        if streams and any(map(streams.capturing, (streams.own.ptr, *current_streams(self.engine.device)))):
-            raise ArgumentError(f"{doing}: it waits for its result, so it cannot be inside a graph capture")
-        try:
-            yield
-        except BaseException as error:
-            if communicates or isinstance(error, Error):  # an interrupted synchronize changes nothing
-                self.note_failure(error)
-            raise
-
-    def note_failure(self, error: BaseException) -> None:
-        """After an error past the checks, or an interrupt, the ranks may no longer be in step."""
-        if not (isinstance(error, NcclError) and error.code == Result.ncclInvalidArgument):
-            self.set(failure=self.failure or error)
-
-    def require_open(self, doing: str) -> None:
-        if self.closed:
-            raise ClosedError(f"{doing}: the communicator is closed")
-        if (failure := self.failure) is not None:
-            again = type(failure)("") if type(failure).__module__ == Error.__module__ else Error()
-            again.__dict__.update(failure.__dict__)
-            again.args = (f"{doing}: the communicator has failed: {str(failure) or type(failure).__name__}",)
-            raise again from failure
-
-    def require_enabled(self, doing: str) -> None:
-        self.require_open(doing)
-        if not self.enabled:
-            raise DisabledError(f"{doing}: the communicator is disabled by change_state(enable=False)")
+        launch_calls([call], call.route.name, launch)
 
 
 def _is_constant(options: object) -> bool:

@@ -1,12 +1,18 @@
 """What a communicator needs of the thing that moves its bytes."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..cluster.deadline import Deadline
 from .steps import Step
 from .streams import Streams
+from .watch.health import Health
+from .watch.record import IDLE, WAITING
+from .watch.watchdog import Mark, Watchdog
+
+HealthOf = Callable[[int, int], Health]  # of a split's part, given the rank in it and its size
 
 
 class Work(NamedTuple):
@@ -23,11 +29,34 @@ class Engine(ABC):
     """A launch returns 0, or a code for `settle`: that leaves nothing around the C call in the common case."""
 
     name: str
-    rank: int
-    world_size: int
     device: int
-    timeout: float
     streams: Streams | None = None
+    watchdog: Watchdog | None = None
+    spoilt = False  # whether it was stopped with calls unfinished
+
+    def __init__(self, health: Health) -> None:
+        self.health = health
+        self.rank = health.rank
+        self.world_size = health.world_size
+        self.launching = False  # a thread is in a launch
+        self.waiting = False  # or in a call that waits
+        self.connected: set[Hashable] = set()  # the `connections` of earlier launches
+        self.splits = itertools.count()
+
+    def activity(self) -> str:
+        behind = self.watchdog.activity() if self.watchdog else IDLE
+        return WAITING if behind == IDLE and (self.launching or self.waiting) else behind
+
+    def connections(self, steps: list[Step]) -> frozenset[Hashable]:
+        """What the steps may have to set up with other ranks on first use. Such a launch goes through `connect`."""
+        return frozenset()
+
+    def connect(self, launch: Callable[[], None], doing: str, deadline: Deadline) -> None:
+        launch()
+
+    def insist(self, mark: Mark) -> None:
+        """Deal with a watchdog's mark that failed."""
+        raise AssertionError("there is no watchdog")
 
     @classmethod
     @abstractmethod
@@ -55,14 +84,33 @@ class Engine(ABC):
         """Return when all that was launched has finished."""
 
     @abstractmethod
-    def split(self, color: int | None, key: int) -> "Engine | None": ...
+    def split(self, color: int | None, key: int, health_of: HealthOf) -> "Engine | None": ...
 
     @abstractmethod
-    def close(self, *, abort: bool) -> None: ...
+    def empty(self, shape: object, dtype: object) -> Any: ...
+
+    def tidy(self) -> None:
+        """Free the memory of `empty` that has been dropped."""
+
+    def require_registration(self, symmetric: bool) -> None:
+        """Refuse what the library lacks."""
+
+    def register(self, array: object, address: int, nbytes: int, symmetric: bool) -> object:
+        """Return a key for `deregister`."""
+
+    def deregister(self, key: object) -> None:
+        """Wait for the calls that may use the memory first."""
+
+    @abstractmethod
+    def close(self, *, abort: bool) -> None:
+        """Begin to free it."""
+
+    def await_freed(self, deadline: Deadline) -> None:
+        """Give `close` some time to finish."""
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         """Every rank's bytes, whatever their lengths."""
-        deadline, size = Deadline(self.timeout), self.world_size
+        deadline, size = self.health.deadline(), self.world_size
         packed = self.run_on_bytes(Step("AllGather", 8), len(data).to_bytes(8, "little"), 8 * size, deadline)
         lengths = [int.from_bytes(packed[8 * rank : 8 * rank + 8], "little") for rank in range(size)]
         most = max(lengths)
@@ -70,7 +118,7 @@ class Engine(ABC):
         return [packed[most * rank : most * rank + length] for rank, length in enumerate(lengths)]
 
     def broadcast_bytes(self, data: bytes, root: int) -> bytes:
-        deadline = Deadline(self.timeout)
+        deadline = self.health.deadline()
         packed = self.run_on_bytes(Step("Broadcast", 8, peer=root), len(data).to_bytes(8, "little"), 8, deadline)
         length = int.from_bytes(packed, "little")
         return self.run_on_bytes(Step("Broadcast", length, peer=root), data, length, deadline)

@@ -12,7 +12,9 @@ from .calls import Call, in_group
 from .communicator import Communicator
 from .nccl_engine import NcclEngine
 from .recorders import DriverGraph, Pool, Temporaries, TorchGraph
+from .state import State
 from .streams import current_streams, torch_with_cuda
+from .watch.record import About, replay_of
 
 
 class Graph:
@@ -24,6 +26,8 @@ class Graph:
         self._stream = engine.streams.own.ptr
         self._current_stream: Callable[[], int] | None = None
         self._memory: list[Any] = []
+        self._ranges: set[tuple[int, int]] = set()  # of the addresses that its calls use
+        self._calls: dict[State, list[About]] = {comm._dispatcher: [] for comm in comms}
         self._executable: TorchGraph | DriverGraph | None = None
 
     def replay(self, stream: Any = None) -> None:
@@ -41,7 +45,14 @@ class Graph:
             handle = self._current_stream()
         else:
             handle = next(filter(None, current_streams(dispatcher.engine.device)), 0)
-        self._executable.launch(handle)
+        streams = self._comms[0]._engine.streams
+        assert streams
+        owner = {handle: ((stream, streams.owner_of_current()), True)}
+        with ExitStack() as stack:
+            for state, calls in self._calls.items():
+                # A replay is not checked: that would cost what the graph saves.
+                stack.enter_context(state.launching("replay", calls, owner if calls else {}, checked=False))
+            self._executable.launch(handle)
         for comm in self._comms:
             streams = comm._engine.streams
             assert streams
@@ -55,7 +66,10 @@ class Graph:
         executable, self._executable = self._executable, None
         if executable:
             executable.destroy()
-        self._memory = []
+        self._memory, self._ranges = [], set()
+
+    def _uses(self, start: int, end: int) -> bool:
+        return any(low < end and start < high for low, high in self._ranges)
 
     def _admit(self, temporaries: Temporaries, call: Call) -> Call:
         """Put a call on a captured stream, and note the memory that the graph will use."""
@@ -64,6 +78,8 @@ class Graph:
             if call.stream is not None:
                 raise ArgumentError(f"{route.name}: stream is {call.stream!r}, expected one in the capture")
             call = call.on(self._stream)
+        self._ranges.update(span[:2] for span in call.spans)
+        self._calls[call.dispatcher].append(route.plan.about)
         for kind, array in zip(route.kinds, call.arrays, strict=True):
             if call.aside or not temporaries.has(kind, array):
                 self._memory.append(array)
@@ -105,8 +121,9 @@ def capture(*comms: Communicator, pool: Any = None) -> Iterator[Graph]:
             raise
         executable.end()
     graph._executable = executable
+    graph._calls = {state: replay_of(calls) for state, calls in graph._calls.items()}
     for comm in comms:
-        comm._graphs.add(graph)
+        comm._lifetime.graphs.add(graph)
         if comm._dispatcher.closed:  # aborted meanwhile, and waiting for this graph to go
             graph.close()
 

@@ -3,6 +3,7 @@
 NCCL cannot cancel an open group, so calls queue here and reach it only when the block has ended well.
 """
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from contextlib import contextmanager
 from ..errors import ArgumentError
 from .calls import Call, in_group, open_group
 from .dispatch import Dispatcher
+from .engine import Work
+from .launch import launch_calls
 
 
 @contextmanager
@@ -44,21 +47,16 @@ def _launch(calls: list[Call]) -> None:
         dispatcher.require_open("group")
     _check_overlap(calls)
     _check_own_sends(calls)
-    for call in calls:
-        call.dispatcher.before_launch(call)
     # NCCL first: it only enqueues, while the host engine waits for its peers.
     for name in ("nccl", "host"):
-        if batch := [call.work for call in calls if call.work.engine.name == name]:
-            try:
-                if code := batch[0].engine.launch_together(batch):
-                    for engine in dict.fromkeys(work.engine for work in batch):
-                        engine.settle(code, "group")
-            except BaseException as error:
-                for dispatcher in dispatchers:
-                    dispatcher.note_failure(error)
-                raise
-    for call in calls:
-        call.dispatcher.after_launch(call)
+        if batch := [call for call in calls if call.work.engine.name == name]:
+            launch_calls(batch, "group", functools.partial(_together, [call.work for call in batch]))
+
+
+def _together(batch: list[Work]) -> None:
+    if code := batch[0].engine.launch_together(batch):
+        for engine in dict.fromkeys(work.engine for work in batch):
+            engine.settle(code, "group")
 
 
 def _check_overlap(calls: list[Call]) -> None:

@@ -4,15 +4,18 @@ import ctypes
 import json
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ..cluster.deadline import Deadline
+from . import memory
 from .arithmetic import DTYPES, combine
 from .device import HOST
-from .engine import Engine, Work
+from .engine import Engine, HealthOf, Work
 from .links import Message, doorway, exchange, link_up
 from .steps import Step
+from .watch.health import Health, deadline_of
 
 Parts = dict[int, memoryview]  # by rank
 
@@ -44,20 +47,22 @@ class HostEngine(Engine):
     name = "host"
     device = HOST
 
-    def __init__(self, door: socket.socket, paths: list[str], rank: int, timeout: float) -> None:
-        self.rank = rank
-        self.world_size = len(paths)
-        self.timeout = timeout
-        self._links = link_up(door, paths, rank, Deadline(timeout))
+    def __init__(self, door: socket.socket, paths: list[str], health: Health, deadline: Deadline) -> None:
+        super().__init__(health)
+        self._links = link_up(door, paths, self.rank, deadline)
 
-    def split(self, color: int | None, key: int) -> "HostEngine | None":
+    def split(self, color: int | None, key: int, health_of: HealthOf) -> "HostEngine | None":
         with doorway(self.world_size) as door:
             offer = json.dumps([color, key, self.rank, door.getsockname()]).encode()
             offers = [json.loads(data) for data in self.all_gather_bytes(offer)]
             if color is None:
                 return None
             paths = [path for *_, path in sorted(offer for offer in offers if offer[0] == color)]
-            return HostEngine(door, paths, paths.index(door.getsockname()), self.timeout)
+            health = health_of(paths.index(door.getsockname()), len(paths))
+            return HostEngine(door, paths, health, self.health.deadline())
+
+    def empty(self, shape: object, dtype: object) -> Any:
+        return memory.empty(shape, dtype, None)
 
     def wait(self, deadline: Deadline) -> None:
         """Nothing is ever outstanding."""
@@ -74,7 +79,7 @@ class HostEngine(Engine):
     @classmethod
     def launch_together(cls, batch: Sequence[Work]) -> int:
         """Collectives one after another, as every rank has them in one order; then all sends and receives."""
-        deadline = Deadline(min(work.engine.timeout for work in batch))
+        deadline = deadline_of([work.engine.health for work in batch])
         messages: dict[str, list[Message]] = {"Send": [], "Recv": []}
         to_self: dict[str, list[tuple[int, memoryview]]] = {"Send": [], "Recv": []}
         for engine, steps, src, dst, _ in batch:

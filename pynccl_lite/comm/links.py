@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from ..cluster.deadline import Deadline
+from ..cluster.line import close_on_fork
 from ..errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
 
 _LABEL_BYTES = 96
@@ -50,7 +51,9 @@ def link_up(door: socket.socket, paths: list[str], rank: int, deadline: Deadline
                 connection.sendall(rank.to_bytes(4, "big"))
                 links[peer] = Link(peer, connection)
             while len(links) < len(paths) - 1:
-                door.settimeout(deadline.left())
+                while not _knocked(door, deadline.nap()):
+                    if deadline.passed:
+                        raise TimeoutError
                 connection = opened.enter_context(door.accept()[0])
                 connection.settimeout(deadline.left())
                 if rank < (peer := int.from_bytes(connection.recv(4), "big")) < len(paths):
@@ -67,9 +70,16 @@ def link_up(door: socket.socket, paths: list[str], rank: int, deadline: Deadline
             ) from None
         opened.pop_all()
     for link in links.values():
+        close_on_fork(link.connection)
         link.connection.setblocking(False)
         link.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
     return links
+
+
+def _knocked(door: socket.socket, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(door, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
 
 
 def exchange(sends: Iterable[Message], receives: Iterable[Message], deadline: Deadline) -> None:
@@ -89,13 +99,14 @@ def exchange(sends: Iterable[Message], receives: Iterable[Message], deadline: De
             raise CollectiveTimeoutError(
                 f"{blocked[0][2]}: {name_ranks(late)} did not take part within {deadline}", late
             )
-        wanted: dict[socket.socket, int] = defaultdict(int)
+        wanted: dict[int, int] = defaultdict(int)
         for link, event, *_ in blocked:
-            wanted[link.connection] |= event
+            wanted[link.connection.fileno()] |= event
+        wanted.pop(-1, None)  # closed by another thread
         poll = select.poll()
         for connection, events in wanted.items():
             poll.register(connection, events)
-        poll.poll(1000 * deadline.left())
+        poll.poll(1000 * deadline.nap())
         tasks = [(link, event, task) for link, event, _, task in blocked]
 
 

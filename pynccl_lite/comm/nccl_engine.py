@@ -1,92 +1,95 @@
 """The engine for CUDA memory: one ncclComm_t."""
 
 import functools
-import threading
+import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from ctypes import c_int, c_size_t, c_void_p
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import c_size_t, c_void_p
 from typing import Any
 
 from ..cluster.deadline import Deadline
 from ..cuda import Gpu
 from ..errors import ArgumentError, CollectiveTimeoutError, Error
-from ..nccl import Library, RedOp, Result, UniqueId, abi
-from .engine import Engine, Work
+from ..nccl import Config, Library, RedOp, Result, UniqueId, abi
+from . import memory
+from .engine import Engine, HealthOf, Work
+from .handle import Handle, in_thread
 from .steps import BARRIER, Step, as_sends_and_receives
 from .streams import Streams, current_streams
+from .watch.health import Health
+from .watch.record import IDLE
+from .watch.watchdog import Mark, Watchdog
 
 # A bare function would cut a Python int to 32 bits. This is the cheapest wrapper that ctypes has.
 _pointer = c_void_p.from_param
 
-_TEARDOWN_SECONDS = 3.0
+_SYMMETRIC = 1
+_FREEING_SECONDS = 1.0
 
 
 class NcclEngine(Engine):
     name = "nccl"
     streams: Streams
 
-    def __init__(self, library: Library, gpu: Gpu, timeout: float) -> None:
+    def __init__(self, library: Library, gpu: Gpu, handle: Handle, config: Config, health: Health) -> None:
+        super().__init__(health)
         self.library = library
         self.gpu = gpu
         self.device = gpu.index
-        self.timeout = timeout
         self.reduces_float8 = library.version_code >= abi.FLOAT8_SINCE and gpu.compute_major >= 9
-        self._handle = c_void_p()
-        self._splitting = threading.Lock()  # a split that was given up goes on using this communicator
+        self.streams = Streams(gpu)
+        self._handle = handle
+        self._config = config  # NCCL keeps pointers to its strings
+        self._kin = [self]  # communicators that share resources also share the flag that stops their kernels
         self._function: Callable[[str], Callable[..., int]] = functools.cache(library.bare)
         self._staging: list[tuple[int, int]] = []  # size and address, the largest last
+        self._registered: dict[object, tuple[object, Callable[[], object]]] = {}  # an array, and how to undo it
+        handle.owner = self
+        if health.record:
+            self.watchdog = Watchdog(gpu, health, lambda: self.launching, self._probe)
+        health.when_failed(handle.stop)
 
     @classmethod
-    def join(cls, library: Library, gpu: Gpu, uid: UniqueId, rank: int, size: int, timeout: float) -> "NcclEngine":
-        engine = cls(library, gpu, timeout)
-        engine._start("init", lambda: library.ncclCommInitRankConfig(engine._handle, size, uid, rank, library.config()))
-        return engine
+    def join(cls, library: Library, gpu: Gpu, uid: UniqueId, health: Health) -> "NcclEngine":
+        config, deadline = library.config(**health.options.config), health.deadline()
+        handle = Handle(library, gpu, blocking=config.blocking != 0)
 
-    def split(self, color: int | None, key: int) -> "NcclEngine | None":
-        child = NcclEngine(self.library, self.gpu, self.timeout)
-        color = abi.NO_COLOR if color is None else color
-        self.wait(Deadline(self.timeout))  # NCCL can deadlock if it splits with calls outstanding
+        def create() -> None:
+            code = library.ncclCommInitRankConfig(handle.cell, health.world_size, uid, health.rank, config)
+            handle.settle(code, "init", deadline)
 
-        def create() -> int:
-            with self._splitting:
-                code = self.library.ncclCommSplit(self._handle, color, key, child._handle, None)
-                self.settle(code, "split")
-            return Result.ncclInProgress if code and child._handle else 0
+        with handle.starting():
+            handle.aside(create, deadline, "init")
+            return cls(library, gpu, handle, config, health)._warmed_up(deadline)
 
-        child._start("split", create)
-        return child if child._handle else None
+    def split(self, color: int | None, key: int, health_of: HealthOf) -> "NcclEngine | None":
+        self.wait(self.health.deadline())  # NCCL can deadlock if it splits with calls outstanding
+        parent, deadline = self._handle, self.health.deadline()
+        handle = Handle(self.library, self.gpu, parent.blocking)
 
-    def _start(self, doing: str, create: Callable[[], int]) -> None:
-        """Create the communicator, then all-reduce one float32, which is what a vLLM peer expects."""
-        deadline = Deadline(self.timeout)
+        def create() -> None:
+            with handle.used():
+                self.library.ncclCommSplit(
+                    parent.cell, abi.NO_COLOR if color is None else color, key, handle.cell, None
+                )
+                parent.settle(Result.ncclInProgress, "split", deadline)  # nonblocking, it reports success too early
 
-        def start() -> None:
-            try:
-                self.settle(create(), doing)
-                if self._handle:
-                    self.rank = self._ask("ncclCommUserRank")
-                    self.world_size = self._ask("ncclCommCount")
-                    self.streams = Streams(self.gpu)
-                    self._stage(BARRIER, bytes(4), 4)
-            except Error:
-                self.library.ncclCommAbort(self._handle)
-                raise
+        with handle.starting():
+            parent.aside(create, deadline, "split")
+            if color is None:
+                handle.release()
+                return None
+            health = health_of(handle.ask("ncclCommUserRank"), handle.ask("ncclCommCount"))
+            child = NcclEngine(self.library, self.gpu, handle, self._config, health)
+            if os.environ.get("NCCL_COMM_SPLIT_SHARE_RESOURCES", str(self._config.splitShare)) == "1":
+                child._kin = self._kin
+                self._kin.append(child)
+            return child._warmed_up(deadline)
 
-        # NCCL waits for an absent rank for ever, and cannot be stopped safely: the thread is left behind.
-        if not _in_thread(self.gpu, start, deadline):
-            raise CollectiveTimeoutError(f"{doing}: not all ranks arrived within {deadline}")
-        if self._handle:
-            try:
-                self._finish(deadline)
-            except BaseException:
-                self.close(abort=True)
-                raise
-
-    def _ask(self, function: str) -> int:
-        answer = c_int()
-        getattr(self.library, function)(self._handle, answer)
-        return answer.value
+    def _warmed_up(self, deadline: Deadline) -> "NcclEngine":
+        """All-reduce one float32, which is what a vLLM peer expects."""
+        self.run_on_bytes(BARRIER, bytes(4), 4, deadline)
+        return self
 
     # Launching
 
@@ -111,7 +114,7 @@ class NcclEngine(Engine):
     def _between(self, step: Step) -> tuple[Any, ...]:
         """The arguments that stand between the buffers and the stream."""
         numbers = (int(value) for value in (step.dtype, step.op, step.peer) if value is not None)
-        return c_size_t.from_param(step.count), *numbers, _pointer(self._handle.value)
+        return c_size_t.from_param(step.count), *numbers, _pointer(self._handle.cell.value)
 
     def _frozen(self, step: Step, work: Work) -> Callable[[], int]:
         src, dst = _pointer(work.src + step.src), _pointer(work.dst + step.dst)
@@ -160,38 +163,52 @@ class NcclEngine(Engine):
         return first._grouped([launch for work in batch for launch in work.engine._launches(work)])
 
     def settle(self, code: int, doing: str) -> None:
-        # NCCL_COMM_BLOCKING=0 makes any communicator return before it has enqueued.
-        deadline = Deadline(self.timeout)
-        while self.library.check(code, doing) == Result.ncclInProgress:
-            if deadline.passed:
-                raise CollectiveTimeoutError(f"{doing}: NCCL was still setting up after {deadline}")
-            code = self._ask("ncclCommGetAsyncError")
+        self._handle.settle(code, doing, self.health.deadline())
+
+    def connections(self, steps: list[Step]) -> frozenset[Hashable]:
+        # NCCL connects each peer, and each algorithm, on first use. Which algorithm depends on the size.
+        return frozenset(
+            (step.name, step.peer)
+            if step.name in ("Send", "Recv")
+            else step._replace(count=step.count.bit_length(), src=0, dst=0)
+            for step in steps
+        )
+
+    def connect(self, launch: Callable[[], None], doing: str, deadline: Deadline) -> None:
+        self._handle.aside(launch, deadline, doing)
+        self._require_healthy()  # a stopped call may report success
+
+    def insist(self, mark: Mark) -> None:
+        self.gpu.insist(mark)
 
     # Waiting
 
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
-        result = self._stage(step, data, nbytes)
-        self._finish(deadline)
-        with self.gpu.entered():
-            return self.gpu.download(result, nbytes, self.streams.own.ptr)
-
-    def _stage(self, step: Step, data: bytes, nbytes: int) -> int:
-        """Launch the step on our own stream and memory, and return where its result will be."""
         stream, gap = self.streams.own.ptr, -len(data) % 256 + len(data)
-        with self.gpu.entered():
+        with self._handle.used(), self.gpu.entered():
             if not self._staging or self._staging[-1][0] < gap + nbytes:
                 # Outgrown memory stays until close: freeing it would wait for the whole GPU.
                 size = max(1 << 16, 2 * (gap + nbytes))
                 self._staging.append((size, self.gpu.allocate(size)))
-            start = self._staging[-1][1]
-            self.gpu.upload(start, data, stream)
-            self.settle(self._frozen(step, Work(self, [], start, start + gap, stream))(), "nccl" + step.name)
-        return start + gap
+            start, doing = self._staging[-1][1], "nccl" + step.name
+
+            def launch() -> None:
+                self.gpu.upload(start, data, stream)
+                self._handle.settle(self._frozen(step, Work(self, [], start, start + gap, stream))(), doing, deadline)
+
+            if (connections := self.connections([step])) <= self.connected:
+                launch()
+            else:
+                self.connect(launch, doing, deadline)
+                self.connected |= connections
+            self._finish(deadline)
+            return self.gpu.download(start + gap, nbytes, stream)
 
     def wait(self, deadline: Deadline) -> None:
-        for handle in current_streams(self.device):
-            self.streams.note_current(handle)
-        self._finish(deadline)
+        with self._handle.used():
+            for handle in current_streams(self.device):
+                self.streams.note_current(handle)
+            self._finish(deadline)
 
     def _finish(self, deadline: Deadline) -> None:
         """Poll, since a wait inside CUDA would heed neither the deadline, nor NCCL's errors, nor Ctrl-C."""
@@ -199,44 +216,88 @@ class NcclEngine(Engine):
         self.streams.sweep()
         began = time.monotonic()
         while not self.streams.finished():
-            self.library.check(self._ask("ncclCommGetAsyncError"), "while waiting for the GPU")
+            self._require_healthy()
             if deadline.passed:
                 raise CollectiveTimeoutError(f"the communicator's streams did not finish within {deadline}")
             if (waited := time.monotonic() - began) > 0.02:
                 time.sleep(min(waited / 200, 0.005))
-        self.library.check(self._ask("ncclCommGetAsyncError"), "while waiting for the GPU")
+        self._require_healthy()  # a stopped kernel finishes like any other
+        if self.watchdog:
+            self.watchdog.forget()
+
+    def _require_healthy(self) -> None:
+        self.library.check(self._handle.ask("ncclCommGetAsyncError"), "while waiting for the GPU")
+
+    def _probe(self) -> None:
+        if self._handle.blocking:  # a nonblocking communicator may be asked only by the thread that calls it
+            self._require_healthy()
+
+    # Memory
+
+    def empty(self, shape: object, dtype: object) -> Any:
+        self.tidy()
+        return memory.empty(shape, dtype, (self.library, self.gpu))
+
+    def tidy(self) -> None:
+        if memory.any_dropped(self.gpu):
+            in_thread(self.gpu, lambda: memory.free_dropped(self.gpu), Deadline(_FREEING_SECONDS))
+
+    def require_registration(self, symmetric: bool) -> None:
+        function = "ncclCommWindowRegister" if symmetric else "ncclCommRegister"
+        self.library.require(abi.SIGNATURES[function].since, "a window" if symmetric else "it", ArgumentError)
+
+    def register(self, array: object, address: int, nbytes: int, symmetric: bool) -> object:
+        library, handle, cell, deadline = self.library, self._handle, c_void_p(), self.health.deadline()
+        undo = library.ncclCommWindowDeregister if symmetric else library.ncclCommDeregister
+        self._registered[key := object()] = array, lambda: cell and undo(handle.cell, cell)
+
+        def register() -> None:
+            if symmetric:
+                library.ncclCommWindowRegister(handle.cell, address, nbytes, cell, _SYMMETRIC)
+                handle.settle(Result.ncclInProgress, "register", deadline)
+            else:
+                library.ncclCommRegister(handle.cell, address, nbytes, cell)
+
+        if symmetric:
+            self.wait(deadline)
+        self.connect(register, "register", deadline)
+        return key
+
+    def deregister(self, key: object) -> None:
+        self.wait(deadline := self.health.deadline())
+        self._handle.aside(self._registered[key][1], deadline, "close")
+        del self._registered[key]
+
+    # Ending. The handle calls the last three from its own thread.
 
     def close(self, *, abort: bool) -> None:
-        handle, self._handle = self._handle, c_void_p()
+        if abort:
+            self._handle.stop()
+        elif self.watchdog:
+            self.watchdog.stop()
+        self._kin.remove(self)
+        self._handle.release()
 
-        def end() -> None:
-            with self._splitting:
-                (self.library.ncclCommAbort if abort else self.library.ncclCommDestroy)(handle)
-            for _, address in self._staging:
-                self.gpu.free(address)
-            with suppress(Error):
-                self.streams.sweep()
-            self.streams.own.give_back()
+    def await_freed(self, deadline: Deadline) -> None:
+        deadline.wait(self._handle.freed)
 
-        # Both wait for every graph that captured this communicator. The thread goes on when those are gone.
-        _in_thread(self.gpu, end, Deadline(_TEARDOWN_SECONDS))
+    def before_stop(self) -> None:
+        if self.watchdog:
+            self.watchdog.stop()
+        self.spoilt = self.watchdog is None or self.watchdog.activity() != IDLE
+        for other in set(self._kin) - {self}:
+            other.health.fail(Error("a communicator that shares its resources (splitShare) has failed or was aborted"))
 
+    def before_destroy(self) -> None:
+        for _, undo in self._registered.values():
+            undo()
 
-def _in_thread(gpu: Gpu, function: Callable[[], None], deadline: Deadline) -> bool:
-    """Run a function that may never return, and tell whether it did in time."""
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            with gpu.entered():
-                function()
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, name="pynccl_lite", daemon=True)
-    thread.start()
-    while thread.is_alive() and not deadline.passed:
-        thread.join(deadline.left())
-    if errors:
-        raise errors[0]
-    return not thread.is_alive()
+    def after_free(self) -> None:
+        self._registered.clear()
+        for _, address in self._staging:
+            self.gpu.free(address)
+        if self.watchdog:
+            self.watchdog.free()
+        self.streams.sweep()
+        self.streams.own.give_back()
+        memory.free_dropped(self.gpu)

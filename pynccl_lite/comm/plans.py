@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..errors import ArgumentError
 from .arrays import Buffer, Shape
 from .steps import Step, reduction
+from .watch.record import About
 
 
 class Team(NamedTuple):
@@ -20,6 +21,7 @@ class Team(NamedTuple):
 
 
 class Plan(NamedTuple):
+    about: About
     steps: list[Step]
     reads: int  # bytes, from x
     writes: int  # bytes, to out; without out, to a new array of the shape `allocate`, or else to x
@@ -33,58 +35,60 @@ Planner = Callable[[Team, Any, Any, Any], Plan]
 
 def all_reduce(team: Team, x: Buffer, out: Buffer | None, op: object) -> Plan:
     _match(out, x, x.size)
-    return Plan([reduction("AllReduce", x, x.size, op)], x.nbytes, x.nbytes, in_place=0)
+    return Plan(_about("all_reduce", x, op=op), [reduction("AllReduce", x, x.size, op)], x.nbytes, x.nbytes, in_place=0)
 
 
 def reduce(team: Team, x: Buffer, out: Buffer | None, options: tuple[object, object]) -> Plan:
     root, op = checked_rank("root", options[0], team.size), options[1]
-    steps = [reduction("Reduce", x, x.size, op, root)]
+    about, steps = _about("reduce", x, op=op, root=root), [reduction("Reduce", x, x.size, op, root)]
     _match(out, x, x.size)
     if team.rank != root:
-        return Plan(steps, x.nbytes, 0, returns=False)
-    return Plan(steps, x.nbytes, x.nbytes, in_place=0)
+        return Plan(about, steps, x.nbytes, 0, returns=False)
+    return Plan(about, steps, x.nbytes, x.nbytes, in_place=0)
 
 
 def broadcast(team: Team, x: Buffer, out: Buffer | None, root: object) -> Plan:
     root = checked_rank("root", root, team.size)
-    steps = [Step("Broadcast", x.nbytes, peer=root)]
+    about, steps = _about("broadcast", x, root=root), [Step("Broadcast", x.nbytes, peer=root)]
     _match(out, x, x.size)
     if team.rank != root:
-        return Plan(steps, 0, x.nbytes)
-    return Plan(steps, x.nbytes, x.nbytes if out else 0, in_place=0)
+        return Plan(about, steps, 0, x.nbytes)
+    return Plan(about, steps, x.nbytes, x.nbytes if out else 0, in_place=0)
 
 
 def all_gather(team: Team, x: Buffer, out: Buffer | None, sizes: object) -> Plan:
     parts, shape = _joined(team, x, out, sizes)
+    about = _about("all_gather", x, sizes=sizes and _elements(x, parts))
     if sizes is None:
         steps = [Step("AllGather", x.nbytes)]
     else:
         steps = [Step("Broadcast", part.nbytes, peer=part.rank, dst=part.start) for part in parts if part.nbytes]
-    return Plan(steps, x.nbytes, parts[-1].end, -parts[team.rank].start, shape)
+    return Plan(about, steps, x.nbytes, parts[-1].end, -parts[team.rank].start, shape)
 
 
 def gather(team: Team, x: Buffer, out: Buffer | None, options: tuple[object, object]) -> Plan:
     root, sizes = checked_rank("root", options[0], team.size), options[1]
     parts, shape = _joined(team, x, out if team.rank == root else None, sizes)
+    about = _about("gather", x, root=root, sizes=sizes and _elements(x, parts))
     if sizes is None:
         steps = [Step("Gather", x.nbytes, peer=root)]
     else:
         steps = _sends([_Part(root, 0, x.nbytes)]) + _receives(parts if team.rank == root else [])
     if team.rank != root:
-        return Plan(steps, x.nbytes, 0, returns=False)
-    return Plan(steps, x.nbytes, parts[-1].end, -parts[root].start, shape)
+        return Plan(about, steps, x.nbytes, 0, returns=False)
+    return Plan(about, steps, x.nbytes, parts[-1].end, -parts[root].start, shape)
 
 
 def reduce_scatter(team: Team, x: Buffer, out: Buffer | None, options: tuple[object, object]) -> Plan:
     op, sizes = options
     parts, shape = _cut(team, x, out, sizes)
-    mine = parts[team.rank]
+    about, mine = _about("reduce_scatter", x, op=op, sizes=sizes and _elements(x, parts)), parts[team.rank]
     if sizes is None:
         steps = [reduction("ReduceScatter", x, math.prod(shape), op)]
     else:
         steps = [reduction("Reduce", x, part.nbytes // x.itemsize, op, part.rank, part.start) for part in parts]
         steps = [step for step in steps if step.count]
-    return Plan(steps, x.nbytes, mine.nbytes, mine.start, shape)
+    return Plan(about, steps, x.nbytes, mine.nbytes, mine.start, shape)
 
 
 def scatter(team: Team, x: Buffer | None, out: Buffer | None, options: tuple[object, object]) -> Plan:
@@ -93,13 +97,17 @@ def scatter(team: Team, x: Buffer | None, out: Buffer | None, options: tuple[obj
         if x is None:
             raise ArgumentError(f"x is None on the root, rank {root}, expected an array")
         parts, shape = _cut(team, x, out, sizes)
-        plan = Plan([], x.nbytes, parts[root].nbytes, parts[root].start, shape)
+        about = _about("scatter", x, root=root, sizes=sizes and _elements(x, parts))
+        about = about._replace(count=math.prod(shape), nbytes=parts[root].nbytes)  # as the other ranks count
+        plan = Plan(about, [], x.nbytes, parts[root].nbytes, parts[root].start, shape)
     elif out is None:
         raise ArgumentError(f"out is None on rank {team.rank}, expected an array: only the root, {root}, has x")
     else:
+        elements = None
         if sizes is not None:
-            _own_rows(out, _sizes("sizes", sizes, team), team)
-        parts, plan = [], Plan([], 0, out.nbytes)
+            _own_rows(out, rows := _sizes("sizes", sizes, team), team)
+            elements = _elements(out, _parts(out, rows))
+        parts, plan = [], Plan(_about("scatter", out, root=root, sizes=elements), [], 0, out.nbytes)
     if sizes is None:
         return plan._replace(steps=[Step("Scatter", plan.writes, peer=root)])
     return plan._replace(steps=_sends(parts) + _receives([_Part(root, 0, plan.writes)]))
@@ -111,7 +119,8 @@ def all_to_all(team: Team, x: Buffer, out: Buffer | None, options: tuple[object,
     sent = _split_rows(team, x, "send_sizes", options[0])
     if options[0] is None:
         _match(out, x, x.size)
-        return Plan([Step("AlltoAll", x.nbytes // team.size)], x.nbytes, x.nbytes, allocate=x.shape)
+        steps = [Step("AlltoAll", x.nbytes // team.size)]
+        return Plan(_about("all_to_all", x), steps, x.nbytes, x.nbytes, allocate=x.shape)
     received = _sizes("recv_sizes", options[1], team)
     if received[team.rank] != sent[team.rank]:
         raise ArgumentError(
@@ -120,16 +129,24 @@ def all_to_all(team: Team, x: Buffer, out: Buffer | None, options: tuple[object,
         )
     shape = (sum(received), *x.shape[1:])
     _match(out, x, math.prod(shape), f"{sum(received)} rows x {_row(x)}")
-    parts = _parts(x, received)
-    return Plan(_sends(_parts(x, sent)) + _receives(parts), x.nbytes, parts[-1].end, allocate=shape)
+    outgoing, incoming = _parts(x, sent), _parts(x, received)
+    about = _about("all_to_all", x, sizes=_elements(x, outgoing), recv_sizes=_elements(x, incoming))
+    return Plan(about, _sends(outgoing) + _receives(incoming), x.nbytes, incoming[-1].end, allocate=shape)
 
 
 def send(team: Team, x: Buffer, out: None, dst: object) -> Plan:
-    return Plan([Step("Send", x.nbytes, peer=checked_rank("dst", dst, team.size))], x.nbytes, 0, returns=False)
+    peer = checked_rank("dst", dst, team.size)
+    about = _about("send", x, peer=peer, track=f"send {peer}")
+    return Plan(about, [Step("Send", x.nbytes, peer=peer)], x.nbytes, 0, returns=False)
 
 
 def recv(team: Team, x: Buffer, out: None, src: object) -> Plan:
-    return Plan([Step("Recv", x.nbytes, peer=checked_rank("src", src, team.size))], 0, x.nbytes)
+    peer = checked_rank("src", src, team.size)
+    return Plan(_about("recv", x, peer=peer, track=f"recv {peer}"), [Step("Recv", x.nbytes, peer=peer)], 0, x.nbytes)
+
+
+def _about(operation: str, x: Buffer, **details: Any) -> About:
+    return About(operation, x.size, x.dtype, x.nbytes, **details)
 
 
 class _Part(NamedTuple):
@@ -151,6 +168,10 @@ def _row(x: Buffer) -> int:
 def _parts(x: Buffer, rows: list[int]) -> list[_Part]:
     lengths = [count * _row(x) * x.itemsize for count in rows]
     return list(map(_Part, itertools.count(), itertools.accumulate(lengths, initial=0), lengths))
+
+
+def _elements(x: Buffer, parts: list[_Part]) -> tuple[int, ...]:
+    return tuple(part.nbytes // (x.itemsize or 1) for part in parts)
 
 
 # Both ends know when a part is empty, and both leave it out.

@@ -1,5 +1,6 @@
 """What a capture needs of torch, CuPy and the driver: a graph to record into, and a pool of memory."""
 
+import os
 import sys
 import warnings
 import weakref
@@ -82,13 +83,14 @@ class DriverGraph:
     def end(self) -> None:
         with self._gpu.entered():
             self._handle = self._gpu.end_capture(self._stream)
-        self.destroy = weakref.finalize(self, self._destroy, self._gpu, self._handle)
+        self.destroy = weakref.finalize(self, self._destroy, self._gpu, self._handle, os.getpid())
 
     def launch(self, stream: int) -> None:
         with self._gpu.entered():
             self._gpu.launch_graph(self._handle, stream)
 
     @staticmethod
-    def _destroy(gpu: Gpu, handle: int) -> None:
-        with gpu.entered():
-            gpu.destroy_graph(handle)
+    def _destroy(gpu: Gpu, handle: int, pid: int) -> None:
+        if pid == os.getpid():  # and not a forked child
+            with gpu.entered():
+                gpu.destroy_graph(handle)

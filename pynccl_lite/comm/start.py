@@ -3,46 +3,62 @@
 import functools
 import os
 import socket
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..cluster import rendezvous, wire
+from ..cluster import wire
 from ..cluster.address import LOOPBACK, Address, listen, parse_address
-from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline, checked_timeout
+from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline
 from ..cluster.job import detect
-from ..cluster.processes import run_ranks
-from ..cluster.rendezvous import Card
+from ..cluster.processes import pickled, run_ranks
 from ..cluster.venue import Venue, venue_at, venue_of
-from ..errors import ArgumentError, MismatchError, name_ranks
-from ..nccl import Library, UniqueId
-from .communicator import Communicator, checked_place, open_gpu
-from .device import HOST, choose_device, spell_device
-from .links import doorway
-from .nccl_engine import NcclEngine
+from ..errors import ArgumentError
+from .communicator import Communicator, checked_place
+from .device import HOST, choose_device, open_gpu, spell_device
+from .meeting import meet
+from .options import OnFailure, Options, checked_options
 
 Result = TypeVar("Result")
 
 
-def init(*, device: object = None, timeout: float = DEFAULT_TIMEOUT, share_gpu: bool = False) -> Communicator:
+def init(
+    *,
+    device: object = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    share_gpu: bool = False,
+    check: bool = False,
+    on_failure: OnFailure = "raise",
+    watch: bool = True,
+    nvtx: bool = False,
+    **config: int | str,
+) -> Communicator:
     """Join the job that torchrun started, or be its only rank. The rank's GPU becomes the current one.
 
     `share_gpu` puts all ranks on one GPU, which is good for testing and says nothing about speed.
     """
-    job, timeout = detect(), checked_timeout(timeout)
+    job, options = detect(), checked_options(timeout, check, on_failure, watch, nvtx, config)
     index = _take_device(device, job.rank, job.local_rank, share_gpu)
-    return _meet(functools.partial(venue_of, job), job.rank, job.world_size, index, timeout)
+    return _meet(functools.partial(venue_of, job), job.rank, job.world_size, index, options)
 
 
 def connect(
-    address: str, rank: int, world_size: int, *, device: object = None, timeout: float = DEFAULT_TIMEOUT
+    address: str,
+    rank: int,
+    world_size: int,
+    *,
+    device: object = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    check: bool = False,
+    on_failure: OnFailure = "raise",
+    watch: bool = True,
+    nvtx: bool = False,
+    **config: int | str,
 ) -> Communicator:
     """Meet the other ranks at "host:port", where rank 0 listens. A process may do this many times."""
-    where, timeout = parse_address(address), checked_timeout(timeout)
+    where, options = parse_address(address), checked_options(timeout, check, on_failure, watch, nvtx, config)
     rank, world_size = checked_place(rank, world_size)
     index = choose_device(device, preferred=rank, keep_current=True)
-    return _meet(lambda _: venue_at(where, rank), rank, world_size, index, timeout)
+    return _meet(lambda _: venue_at(where, rank), rank, world_size, index, options)
 
 
 def spawn(
@@ -53,6 +69,11 @@ def spawn(
     device: object = None,
     timeout: float = DEFAULT_TIMEOUT,
     share_gpu: bool = False,
+    check: bool = False,
+    on_failure: OnFailure = "raise",
+    watch: bool = True,
+    nvtx: bool = False,
+    **config: int | str,
 ) -> list[Result]:
     """Run `fn(comm, *args)` in new processes on this machine, and return the results by rank.
 
@@ -61,12 +82,14 @@ def spawn(
     _, world_size = checked_place(0, world_size)
     if not callable(fn) or not isinstance(args, tuple | list):
         raise ArgumentError(f"spawn: got {fn!r} and args={args!r}, expected a function and a tuple")
+    options = checked_options(timeout, check, on_failure, watch, nvtx, config)
+    pickled(on_failure)
     token = os.environ.get(wire.TOKEN_VARIABLE) or os.urandom(32).hex()
     shared = (
         world_size,
         token,
         _device_to_share(device) if share_gpu else spell_device(device),
-        checked_timeout(timeout),
+        options,
         share_gpu,
     )
     with listen(Address(LOOPBACK, 0)) as listener:
@@ -76,11 +99,11 @@ def spawn(
 
 
 def _enter_spawned(
-    venue: Venue, rank: int, world_size: int, token: str, device: str | None, timeout: float, share_gpu: bool
+    venue: Venue, rank: int, world_size: int, token: str, device: str | None, options: Options, share_gpu: bool
 ) -> Communicator:
     os.environ[wire.TOKEN_VARIABLE] = token
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    return _meet(lambda _: venue, rank, world_size, _take_device(device, rank, rank, share_gpu), timeout)
+    return _meet(lambda _: venue, rank, world_size, _take_device(device, rank, rank, share_gpu), options)
 
 
 def _device_to_share(device: object) -> str:
@@ -103,64 +126,5 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: bool) ->
     return index
 
 
-def _meet(find_venue: Callable[[Deadline], Venue], rank: int, size: int, index: int, timeout: float) -> Communicator:
-    def agree(card: Card, decide: rendezvous.Decide) -> wire.Message:
-        card["machine"] = _machine()
-        if size == 1:
-            return decide([card])
-        deadline = Deadline(timeout)
-        if isinstance(venue := find_venue(deadline), Address):
-            return rendezvous.join(venue, rank, size, card, deadline)
-        return rendezvous.host(venue, size, card, decide, deadline)
-
-    if index == HOST:
-        from .host_engine import HostEngine  # NumPy is slow to import
-
-        with doorway(size) as door:
-            paths = agree({"engine": "host", "door": door.getsockname()}, _decide_for_host)["doors"]
-            return Communicator._over(HostEngine(door, paths, rank, timeout))
-    library, gpu = Library(), open_gpu(index)
-    card = {"engine": "nccl", "nccl": library.version, "gpu": gpu.uuid, "host id": os.environ.get("NCCL_HOSTID", "")}
-    uid = agree(card, functools.partial(_decide_for_nccl, library))["id"]
-    return Communicator._over(
-        NcclEngine.join(library, gpu, UniqueId.from_bytes(bytes.fromhex(uid)), rank, size, timeout)
-    )
-
-
-def _machine() -> str:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{socket.gethostname()} (boot {boot.read(8)})"
-    return socket.gethostname()
-
-
-def _decide_for_host(cards: list[Card]) -> wire.Message:
-    _require_same(cards, "engine", "ranks must all be on GPUs or all on the CPU")
-    _require_same(cards, "machine", "the host engine joins the ranks of one machine only")
-    return {"doors": [card.get("door", "") for card in cards]}
-
-
-def _decide_for_nccl(library: Library, cards: list[Card]) -> wire.Message:
-    _require_same(cards, "engine", "ranks must all be on GPUs or all on the CPU")
-    _require_same(cards, "nccl", "ranks must use one version of NCCL")
-    for (gpu, _), ranks in _ranks_by(cards, "gpu", "host id").items():
-        if len(ranks) > 1:
-            raise MismatchError(
-                f"{name_ranks(ranks)} are on the same GPU ({gpu}), expected one each. "
-                "Give each its own device, or test on one GPU with share_gpu=True (--share-gpu).",
-                ranks,
-            )
-    return {"id": library.unique_id().hex()}
-
-
-def _ranks_by(cards: list[Card], *keys: str) -> dict[tuple[str, ...], list[int]]:
-    ranks = defaultdict(list)
-    for rank, card in enumerate(cards):
-        ranks[tuple(card.get(key, "") for key in keys)].append(rank)
-    return ranks
-
-
-def _require_same(cards: list[Card], key: str, rule: str) -> None:
-    camps = _ranks_by(cards, key)
-    if len(camps) > 1:
-        found = "; ".join(f"{value} on {name_ranks(ranks)}" for (value,), ranks in camps.items())
-        raise MismatchError(f"{rule}, but the {key} is {found}", [r for camp in [*camps.values()][1:] for r in camp])
+def _meet(find_venue: Callable[[Deadline], Venue], rank: int, size: int, index: int, options: Options) -> Communicator:
+    return Communicator._over(meet(find_venue, rank, size, index, options, wire.token()))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import Error
 
+INVALID_VALUE = 1
 STUB_LIBRARY = 34
 NO_DEVICE = 100
 INVALID_CONTEXT = 201
@@ -30,6 +31,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_new, c_int),
     "cuCtxGetDevice": (POINTER(c_int),),
+    "cuCtxSynchronize": (),
     "cuCtxSetCurrent": (_handle,),
     "cuCtxPushCurrent_v2": (_handle,),
     "cuCtxPopCurrent_v2": (_new,),
@@ -62,6 +64,12 @@ def _function(name: str) -> Any:
     function = ctypes.CDLL("libcuda.so.1")[name]
     function.argtypes = SIGNATURES[name]
     return function
+
+
+@functools.cache
+def bare(name: str) -> Any:
+    """The function with no conversion of arguments and no check of its result, for a path that must be quick."""
+    return ctypes.CDLL("libcuda.so.1")[name]
 
 
 def call(name: str, *arguments: object, allow: Container[int] = ()) -> int:

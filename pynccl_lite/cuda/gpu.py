@@ -1,11 +1,14 @@
 """One GPU: its identity, memory, streams, events and graphs. Handles are plain integers."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import c_int, c_size_t, c_void_p, create_string_buffer
+from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 
-from .driver import CAPTURE_IMPLICIT, NOT_READY, call, create
+from ..errors import Error
+from .driver import CAPTURE_IMPLICIT, INVALID_VALUE, NOT_READY, bare, call, create
 
+PER_THREAD_STREAM = 2  # means another stream in each thread
 _COMPUTE_MAJOR = 75
 _NON_BLOCKING = 1
 _NO_TIMING = 2
@@ -44,12 +47,33 @@ class Gpu:
             call("cuThreadExchangeStreamCaptureMode", mode)
             call("cuCtxPopCurrent_v2", c_void_p())
 
+    def recorder(self, event: int, stream: int) -> Callable[[], int]:
+        """The quickest way to record the event. It returns the driver's result, and `insist` takes it from there."""
+        return functools.partial(bare("cuEventRecord"), c_void_p.from_param(event), c_void_p.from_param(stream))
+
+    def insist(self, recorder: Callable[[], int]) -> None:
+        """Try again as this GPU: the default stream is that of the calling thread's."""
+        with self.entered():
+            if code := recorder():
+                raise Error(f"cuEventRecord: CUDA error {code}")
+
+    def capturing_now(self, stream: int) -> bool:
+        """`capturing`, for any thread, and quick where the answer is no."""
+        status = c_int()
+        if not (bare("cuStreamIsCapturing")(c_void_p.from_param(stream), byref(status)) or status.value):
+            return False
+        with self.entered():
+            return self.capturing(stream)
+
     # Everything below must be called inside `entered()`.
 
     def free_bytes(self) -> int:
         free = c_size_t()
         call("cuMemGetInfo_v2", free, c_size_t())
         return free.value
+
+    def synchronize(self) -> None:
+        call("cuCtxSynchronize")
 
     def allocate(self, nbytes: int) -> int:
         return create("cuMemAlloc_v2", nbytes)
@@ -69,14 +93,18 @@ class Gpu:
     def new_stream(self) -> int:
         return create("cuStreamCreate", _NON_BLOCKING)
 
+    def new_event(self) -> int:
+        return create("cuEventCreate", _NO_TIMING)
+
     def record(self, stream: int) -> int:
         """A new event, reached when the stream has done what it holds now."""
-        event = create("cuEventCreate", _NO_TIMING)
+        event = self.new_event()
         call("cuEventRecord", event, stream)
         return event
 
     def reached(self, event: int) -> bool:
-        return not call("cuEventQuery", event, allow=(NOT_READY,))
+        """Also true of an event last recorded in a capture that has ended. Asked during that capture, it spoils it."""
+        return call("cuEventQuery", event, allow=(NOT_READY, INVALID_VALUE)) != NOT_READY
 
     def destroy_event(self, event: int) -> None:
         call("cuEventDestroy_v2", event)

@@ -118,6 +118,17 @@ CONFIG_OPTIONS = {
 CONFIG_TEXTS = ("netName", "commName")
 
 
+def checked_option(name: str, value: object) -> int | str:
+    if name not in CONFIG_OPTIONS:
+        raise ArgumentError(f"config option is {name!r}, expected one of {', '.join(CONFIG_OPTIONS)}")
+    if name in CONFIG_TEXTS:
+        if not isinstance(value, str):
+            raise ArgumentError(f"config option {name} is {value!r}, expected a string")
+    elif not (isinstance(value, int) and abs(value) < 2**31):
+        raise ArgumentError(f"config option {name} is {value!r}, expected a 32-bit integer")
+    return value
+
+
 class Config(Structure):
     """ncclConfig_t in its newest layout, with every option unset. Older libraries read a prefix of it."""
 

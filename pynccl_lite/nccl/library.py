@@ -79,15 +79,7 @@ class Library:
         """
         config = abi.Config()
         for name, value in options.items():
-            if name not in abi.CONFIG_OPTIONS:
-                raise ArgumentError(f"config option is {name!r}, expected one of {', '.join(abi.CONFIG_OPTIONS)}")
+            abi.checked_option(name, value)
             self.require(abi.CONFIG_OPTIONS[name], f"config option {name}", ArgumentError)
-            if name in abi.CONFIG_TEXTS:
-                if not isinstance(value, str):
-                    raise ArgumentError(f"config option {name} is {value!r}, expected a string")
-                setattr(config, name, value.encode())
-            elif isinstance(value, int) and abs(value) < 2**31:
-                setattr(config, name, value)
-            else:
-                raise ArgumentError(f"config option {name} is {value!r}, expected a 32-bit integer")
+            setattr(config, name, value.encode() if isinstance(value, str) else value)
         return config

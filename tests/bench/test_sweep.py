@@ -17,7 +17,14 @@ from ..arrays import dtype_named
 
 
 def run(comm, xp, nbytes, **flags):
-    usual = {"collective": "all_reduce", "datatype": "float", "op": "sum", "root": "0", "min_busbw": None}
+    usual = {
+        "collective": "all_reduce",
+        "datatype": "float",
+        "op": "sum",
+        "root": "0",
+        "min_busbw": None,
+        "register": 0,
+    }
     loop = {"iters": 1, "warmup_iters": 0, "agg_iters": 1, "graph_launches": 0, "average": 1, "cycles": 1, "checks": 1}
     placement = Placement(comm.world_size, comm.device.type, False, 60)
     settings = Settings.from_flags(placement, array=xp.library, sizes=Sizes(nbytes, nbytes), **usual | loop | flags)
@@ -37,6 +44,15 @@ def test_every_collective_is_right(comm, xp):
 @pytest.mark.sizes(2)
 def test_every_collective_is_right_from_a_graph(comm, xp):
     assert [row.out_of_place.nwrong for row in run(comm, xp, 300_000, collective="all", graph_launches=2)] == [0] * 9
+
+
+@pytest.mark.gpu
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("register", [1, 2])
+def test_registered_buffers(comm, xp, register):
+    with comm.split(0) as own:
+        assert run(own, xp, 300_000, register=register, graph_launches=register - 1)[0].in_place.nwrong == 0
+        assert len(own._engine._registered) == 2
 
 
 @pytest.mark.sizes(3)

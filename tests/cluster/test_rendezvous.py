@@ -20,15 +20,19 @@ class Meeting:
         self.threads, self.size = threads, size
         listener = listen(Address("127.0.0.1", 0))
         self.address = Address(*listener.getsockname())
-        self.host = threads.submit(rendezvous.host, listener, size, {"name": "0"}, self.decide, Deadline(seconds))
+        self.host = threads.submit(self.meet, listener, 0, size, seconds)
         self.stranger().close()  # rank 0 has read its token once it answers
 
     def decide(self, cards):
         return {"names": " ".join(card["name"] for card in cards)}
 
     def join(self, rank, size=None, seconds=30):
-        card = {"name": str(rank)}
-        return self.threads.submit(rendezvous.join, self.address, rank, size or self.size, card, Deadline(seconds))
+        return self.threads.submit(self.meet, self.address, rank, size or self.size, seconds)
+
+    def meet(self, venue, rank, size, seconds):
+        met = rendezvous.meet(venue, rank, size, {"name": str(rank)}, self.decide, wire.token(), Deadline(seconds))
+        met.close()
+        return met.decision
 
     def stranger(self):
         connection, self.challenge = rendezvous._reach(self.address, Deadline(30))
@@ -109,7 +113,7 @@ def test_rank_does_not_believe_another_server(greeting, problem, monkeypatch):
         kept = []
         threading.Thread(target=lambda: kept.append(listener.accept()[0]) or kept[0].sendall(greeting)).start()
         with pytest.raises(pl.Error, match=problem):
-            rendezvous.join(Address(*listener.getsockname()), 1, 2, {}, Deadline(30))
+            rendezvous.meet(Address(*listener.getsockname()), 1, 2, {}, None, wire.token(), Deadline(30))
 
 
 def test_everyone_learns_who_did_not_arrive(meeting):

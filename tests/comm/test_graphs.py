@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import threading
 
 import numpy as np
 import pytest
@@ -181,10 +180,9 @@ def test_close_returns_while_a_plain_graph_lives(comm):
     with torch.cuda.graph(graph, stream=own.stream):
         own.all_reduce(x)
     graph.replay()
-    threads = set(threading.enumerate())
     own.close()  # NCCL itself would wait for the graph for ever
     assert x.tolist() == [2] * 4
-    (teardown,) = set(threading.enumerate()) - threads
+    freed = own._engine._handle.freed
+    assert not freed.is_set()
     del graph
-    teardown.join(30)
-    assert not teardown.is_alive()
+    assert freed.wait(30)

@@ -13,11 +13,11 @@ import pytest
 
 import pynccl_lite as pl
 from pynccl_lite import cuda
-from pynccl_lite.comm import start as ways_in
+from pynccl_lite.comm import meeting as ways_in
 
+from ..jobs import ON_EACH_DEVICE
 from ..programs import ROOT, finish, free_port, python, script, start, torchrun
 
-ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 JOIN = """
     import os, sys
     import pynccl_lite as pl

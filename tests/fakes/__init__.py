@@ -14,6 +14,8 @@ from unittest import mock
 import numpy as np
 
 import pynccl_lite as pl
+from pynccl_lite.cluster.deadline import Deadline
+from pynccl_lite.comm import lifetime
 
 HERE = Path(__file__).parent
 UID = bytes(range(0, 256, 2))  # a zero, and bytes that are negative as C chars
@@ -47,7 +49,14 @@ def run_test(_, folder, test, arguments):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         fake.set(FAKE_LOG=fake.log, PYNCCL_LITE_NCCL_PATH=folder / "new.so")
         fake.calls()
-        test(fake, **arguments)
+        before = set(lifetime._open)
+        try:
+            test(fake, **arguments)
+        finally:
+            fake.set(FAKE_STALL=0, FAKE_STALL_INIT=0)
+            for each in set(lifetime._open) - before:  # or their threads would write to the next test's log
+                each.abort() if each._state.failure else each.end(None)
+                each._engine.await_freed(Deadline(5))
 
 
 class Array:
@@ -100,6 +109,10 @@ class Fake:
         self.log.write_text("")
         words = [line.split() for line in lines if line.startswith(prefix)]
         return [(name, *(int(number, 0) for number in numbers)) for name, *numbers in words]
+
+    def records(self):
+        """How many events have been recorded."""
+        return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "records").value
 
     def comm(self, rank=1, world_size=3, **options):
         """A communicator, with its ncclComm_t as `.handle`."""

@@ -3,6 +3,9 @@
 
 typedef unsigned long handle;
 static handle handles = 0x5def00000000ul, capturing;
+enum { EVENTS = 1 << 16 };
+static struct { long number, captured; } events[EVENTS];
+long records;
 static __thread handle contexts[16];
 static __thread int depth, mode;
 
@@ -16,6 +19,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = setti
 
 int cuDevicePrimaryCtxRetain(handle *context, int device) { *context = device + 1; return RECORD("%d", device); }
 int cuCtxGetDevice(int *device) { *device = contexts[depth] - 1; return contexts[depth] ? 0 : 201; }
+int cuCtxSynchronize(void) { return RECORD(""); }
 int cuCtxSetCurrent(handle context) { contexts[depth] = context; return 0; }
 int cuCtxPushCurrent_v2(handle context) { contexts[++depth] = context; return 0; }
 int cuCtxPopCurrent_v2(handle *context) { *context = contexts[depth--]; return 0; }
@@ -35,8 +39,17 @@ int cuStreamCreate(handle *stream, unsigned flags) { *stream = ++handles; return
 int cuStreamSynchronize(handle stream) { return 0; }
 int cuStreamWaitEvent(handle stream, handle event, unsigned flags) { return RECORD("%lu", stream); }
 int cuEventCreate(handle *event, unsigned flags) { *event = ++handles; return 0; }
-int cuEventRecord(handle event, handle stream) { return RECORD("%lu", stream); }
-int cuEventQuery(handle event) { return setting("FAKE_BUSY", 0) ? 600 : 0; }
+
+/* An event is reached unless FAKE_BUSY is set, or it was recorded after the n-th of all, with FAKE_STUCK_AFTER=n. */
+int cuEventRecord(handle event, handle stream) {
+  events[event % EVENTS].number = ++records;
+  events[event % EVENTS].captured = stream && stream == capturing;
+  return RECORD("%lu", stream);
+}
+int cuEventQuery(handle event) {
+  if (events[event % EVENTS].captured) return capturing ? record("spoilt_capture", "") + 907 : 1;
+  return setting("FAKE_BUSY", 0) || events[event % EVENTS].number > setting("FAKE_STUCK_AFTER", records) ? 600 : 0;
+}
 int cuEventDestroy_v2(handle event) { return 0; }
 
 int cuStreamIsCapturing(handle stream, int *status) { *status = stream && stream == capturing; return 0; }

@@ -5,13 +5,21 @@
 #include "record.h"
 
 #define FIRST_HANDLE 0x7abc00000000ul
-static struct { int rank, size; } comms[4096];
+static volatile struct { int rank, size, aborted; } comms[4096];
 static int made, polls;
 
 static ncclComm_t new_comm(int rank, int size) {
   comms[made].rank = rank;
   comms[made].size = size;
   return (ncclComm_t)(FIRST_HANDLE + made++);
+}
+
+/* While the variable is set, a call waits as NCCL does for a peer: until its communicator is aborted. */
+static void stall(const char *variable, ncclComm_t comm) {
+  if (!setting(variable, 0)) return;
+  while (!comms[N(comm) - FIRST_HANDLE].aborted && setting(variable, 0)) usleep(1000);
+  usleep(100000);
+  record("ncclReturned", "");
 }
 
 ncclResult_t ncclGetVersion(int *version) { *version = setting("FAKE_VERSION", VERSION); return 0; }
@@ -28,21 +36,36 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
   for (int i = 0; i < 128; i++) sprintf(hex + 2 * i, "%02x", (unsigned char)id.internal[i]);
   *comm = new_comm(rank, size);
   int result = RECORD("%d 0x1%s %d %u %d", size, hex, rank, config->magic, config->blocking);
-  sleep(setting("FAKE_INIT_SECONDS", 0));
+  record("config", "%d %d %zu", config->minCTAs, config->maxCTAs, config->commName ? strlen(config->commName) : 0);
+  stall("FAKE_STALL_INIT", *comm);
   return result;
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config) {
   *child = color == NCCL_SPLIT_NOCOLOR ? NULL : new_comm(1, 2);
   int result = RECORD("%lu %d %d", N(comm), color, key);
-  sleep(setting("FAKE_INIT_SECONDS", 0));
+  stall("FAKE_STALL_INIT", comm);
   return result;
 }
 
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { *rank = comms[N(comm) - FIRST_HANDLE].rank; return 0; }
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { *size = comms[N(comm) - FIRST_HANDLE].size; return 0; }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return RECORD("%lu", N(comm)); }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return RECORD("%lu", N(comm)); }
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm) comms[N(comm) - FIRST_HANDLE].aborted = 1;
+  return RECORD("%lu", N(comm));
+}
+#if VERSION >= 22703
+ncclResult_t ncclMemAlloc(void **address, size_t size) { *address = (void *)(0x710000000000ul + (N(++made) << 24)); return RECORD("%zu", size); }
+ncclResult_t ncclMemFree(void *address) { return RECORD("%lu", N(address)); }
+ncclResult_t ncclCommRegister(const ncclComm_t comm, void *x, size_t size, void **handle) { *handle = x; return RECORD("%lu %zu", N(x), size); }
+ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle) { return RECORD("%lu", N(handle)); }
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *x, size_t size, ncclWindow_t *window, int flags) {
+  *window = x;
+  return RECORD("%lu %zu %d", N(x), size, flags);
+}
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) { return RECORD("%lu", N(window)); }
+#endif
 ncclResult_t ncclGroupStart() { return RECORD(""); }
 ncclResult_t ncclGroupEnd() { return RECORD(""); }
 
@@ -60,9 +83,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
 #define WHERE ncclComm_t comm, cudaStream_t stream
 #define WITH_NONE return RECORD("%lu %lu %zu %d %lu %lu", N(x), N(out), count, type, N(comm), N(stream))
 #define WITH(one) return RECORD("%lu %lu %zu %d %d %lu %lu", N(x), N(out), count, type, one, N(comm), N(stream))
-#define TO_PEER return RECORD("%lu %zu %d %d %lu %lu", N(x), count, type, peer, N(comm), N(stream))
+#define TO_PEER stall("FAKE_STALL", comm); return RECORD("%lu %zu %d %d %lu %lu", N(x), count, type, peer, N(comm), N(stream))
 
-ncclResult_t ncclAllReduce(DATA, ncclRedOp_t op, WHERE) { WITH(op); }
+ncclResult_t ncclAllReduce(DATA, ncclRedOp_t op, WHERE) { stall("FAKE_STALL", comm); WITH(op); }
 ncclResult_t ncclReduceScatter(DATA, ncclRedOp_t op, WHERE) { WITH(op); }
 ncclResult_t ncclBroadcast(DATA, int root, WHERE) { WITH(root); }
 ncclResult_t ncclAllGather(DATA, WHERE) { WITH_NONE; }

@@ -1,0 +1,172 @@
+"""The watchdog and the stopping of NCCL, seen through the recording stand-ins."""
+
+import math
+import threading
+import time
+
+import pytest
+
+import pynccl_lite as pl
+
+from ...fakes import UID, Array, Stream
+from ...jobs import ends_with, until
+from ..test_nccl_engine import END, OUT, START, STREAM, X, interface
+
+
+def names(calls):
+    return [call[0].removeprefix("nccl") for call in calls]
+
+
+@pytest.mark.parametrize("way", ["eager", "side stream", "prepared", "group", "foreign", "replay", "last of many"])
+def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way):
+    heard = []
+    comm, x = fake.comm(timeout=0.3, on_failure=heard.append), Array(X, (4,))
+
+    def grouped():
+        with comm.group():
+            comm.all_reduce(x)
+
+    with pl.capture(comm) as graph:
+        comm.all_reduce(x)
+    call = {
+        "side stream": lambda: comm.all_reduce(x, stream=Stream(STREAM)),
+        "prepared": comm.prepare("all_reduce", x),
+        "group": grouped,
+        "foreign": lambda: comm.all_reduce(interface(X, (4,))),
+        "replay": graph.replay,
+    }.get(way, lambda: comm.all_reduce(x))
+    if way == "last of many":
+        comm._engine.watchdog._allowance = 0
+    call()
+    time.sleep(0.8)  # it has finished, so no clock runs
+    assert not heard
+    for _ in range(5 * (way == "last of many")):
+        call()
+    fake.set(FAKE_STUCK_AFTER=fake.records() + (way != "last of many"))  # the span's start is reached
+    began = time.monotonic()
+    call()
+    fake.calls()
+    until(lambda: heard, 2)
+    assert time.monotonic() - began > 0.3
+    with ends_with(pl.CollectiveTimeoutError, 1, [], "has failed: (all_reduce of 4|replay).* within 0.3 s"):
+        call()
+    time.sleep(0.4)
+    assert fake.calls() == [START, ("ncclCommAbort", comm.handle)]
+    comm.close()
+    assert fake.calls() == [END]
+
+
+def test_call_behind_other_work_gets_ten_timeouts(fake):
+    comm = fake.comm(timeout=0.15)
+    fake.set(FAKE_BUSY=1)
+    with ends_with(pl.CollectiveTimeoutError, 4, match="waited 1.5 s for earlier work on its stream", after=1.5):
+        comm.all_reduce(Array(X, (4,)))
+        until(lambda: "failed" in repr(comm))
+        comm.close()  # nothing else has told the program
+    comm.close()
+
+
+def test_error_inside_nccl_is_noticed_with_no_deadline_and_no_call(fake):
+    comm = fake.comm(timeout=math.inf)
+    fake.set(FAKE_ASYNC_ERROR=6)
+    until(lambda: "failed" in repr(comm), 2)
+    comm.close()  # no result was spoilt
+    assert "CommAbort" in names(fake.calls())
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_call_blocked_inside_nccl_is_ended_and_not_freed_under(fake, first):
+    comm, x = fake.comm(timeout=0.2), Array(X, (4,))
+    if not first:
+        comm.recv(x, 0)
+    fake.calls()
+    fake.set(FAKE_STALL=1)
+    with ends_with(pl.CollectiveTimeoutError, 3, after=0.2):
+        comm.recv(x, 0)
+        comm.synchronize()
+    comm.close()
+    assert names(fake.calls()) == ["GroupStart", "CommAbort", "Returned", "Recv", "GroupEnd"]
+
+
+@pytest.mark.parametrize(
+    ("library", "expected"),
+    [
+        ("new.so", ["GroupStart", "CommAbort", "Returned", "AllReduce", "GroupEnd"]),
+        ("old.so", ["Returned", "AllReduce", "CommAbort"]),
+    ],
+)
+def test_abort_from_another_thread_frees_only_after_the_call_has_returned(fake, library, expected):
+    fake.set(PYNCCL_LITE_NCCL_PATH=fake.folder / library)
+    comm, x = fake.comm(watch=False), Array(X, (4,))
+    for _ in range(2):
+        comm.all_reduce(x)
+    fake.calls()
+    fake.set(FAKE_STALL=1)
+    threads = [threading.Timer(0.1, comm.abort), threading.Timer(0.8, fake.set, kwargs={"FAKE_STALL": 0})]
+    for thread in threads:
+        thread.start()
+    comm.all_reduce(x)
+    for thread in threads:
+        thread.join()
+    assert names(fake.calls()) == expected
+
+
+def test_init_or_split_that_fails_or_stalls_is_aborted(fake):
+    def ending():
+        seen = []
+        until(lambda: seen.extend(names(fake.calls())) or "GroupEnd" in seen)
+        return [name for name in seen if name.startswith(("Comm", "Returned"))]
+
+    comm = fake.comm(timeout=0.2)
+    fake.set(FAKE_RESULT_ncclCommInitRankConfig=2)
+    pytest.raises(pl.NcclError, fake.comm).match("ncclSystemError")
+    assert ending() == ["CommInitRankConfig", "CommAbort"]
+    fake.set(FAKE_STALL_INIT=1)
+    pytest.raises(pl.CollectiveTimeoutError, fake.comm, timeout=0.2).match("not all ranks arrived within 0.2 s")
+    assert ending() == ["CommInitRankConfig", "CommAbort", "Returned"]
+    pytest.raises(pl.CollectiveTimeoutError, comm.split, 0)
+    comm.close()
+    assert ending() == ["CommSplit", "CommAbort", "CommAbort", "Returned"]
+
+
+def test_event_that_a_capture_took_over_is_not_asked_about(fake):
+    comm, x, stream = fake.comm(), Array(X, (4,)), Stream(STREAM)
+    gpu, comm._engine.watchdog._allowance = comm._engine.gpu, 0
+    comm.all_reduce(x)
+    time.sleep(0.25)
+    with stream:
+        for _ in range(3):
+            comm.all_reduce(x)
+        gpu.begin_capture(STREAM)
+        comm.all_reduce(x)
+        time.sleep(0.35)
+        comm.all_reduce(x)
+        time.sleep(0.25)
+        gpu.end_capture(STREAM)
+    until(lambda: comm._engine.activity() == "idle")
+    assert fake.calls("spoilt") == []
+    comm.barrier()
+
+
+def test_unwatched_calls_record_no_event(fake):
+    comm, x = fake.comm(watch=False), Array(X, (4,))
+    call, before = comm.prepare("all_reduce", x), fake.records()
+    for _ in range(3):
+        comm.all_reduce(x)
+        call()
+    assert fake.records() == before
+
+
+def test_communicators_that_share_resources_fail_together(fake):
+    for shared in (0, 1):
+        parent = fake.comm(split_share=shared)
+        parent.split(0).abort()
+        assert ("failed" in repr(parent)) == bool(shared)
+
+
+def test_bare_id_refuses_what_needs_a_rendezvous(fake):
+    pytest.raises(pl.ArgumentError, pl.Communicator, UID, 0, 2, check=True).match("over a rendezvous")
+    comm = fake.comm()
+    pytest.raises(pl.ArgumentError, comm.recover).match("bare id")
+    comm.all_reduce(Array(OUT, (4,)))
+    assert names(fake.calls()) == ["AllReduce"]
