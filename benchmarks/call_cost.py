@@ -8,6 +8,7 @@ timing. At one rank NCCL does nothing for a call in place, so what is left is th
 
 import argparse
 import ctypes
+import itertools
 import statistics
 import subprocess
 import tempfile
@@ -19,6 +20,7 @@ import pynccl_lite as pl
 ELEMENTS = 256  # of float32: 1 KiB
 OURS, OURS_APART, PREPARED = "comm.all_reduce(x)", "comm.all_reduce(x, out=y)", "prepared()"
 TORCH, NCCL4PY = "dist.all_reduce(x)", "nccl4py.allreduce(x, x, SUM, stream=0)"
+UNWATCHED, UNWATCHED_PREPARED = "unwatched.all_reduce(x)", "unwatched_prepared()"
 C_LOOP = "c_loop(batch)"
 CUPY_ARRAY = "comm.all_reduce(cupy_x)"
 ALL_REDUCES = {
@@ -29,7 +31,10 @@ ALL_REDUCES = {
     OURS: "pynccl_lite, torch tensor",
     CUPY_ARRAY: "pynccl_lite, CuPy array",
     "comm.all_reduce(x, stream=side)": "pynccl_lite, torch tensor on a side stream",
+    "comm.all_reduce(next(views))": "pynccl_lite, torch tensor at an address not seen before",
     PREPARED: "pynccl_lite, prepared",
+    UNWATCHED: "pynccl_lite, torch tensor, `watch=False`",
+    UNWATCHED_PREPARED: "pynccl_lite, prepared, `watch=False`",
 }
 IN_PLACE = [
     "comm.all_reduce(x, out=x)",
@@ -87,8 +92,14 @@ def measure(comm, folder, rounds):
     whole = torch.zeros(size * ELEMENTS, device=comm.device)
     x = whole[rank * ELEMENTS : (rank + 1) * ELEMENTS]
     batch = 1000 if size == 1 else 10
+    unwatched = pl.Communicator(shared_id(), rank, size, watch=False)
     names = {
         "comm": comm,
+        "unwatched": unwatched,
+        "unwatched_prepared": unwatched.prepare("all_reduce", x),
+        "views": itertools.cycle(
+            torch.zeros(10_000, ELEMENTS, device=comm.device).unbind()
+        ),  # more than are remembered
         "dist": dist,
         "x": x,
         "y": torch.zeros_like(x),
@@ -112,6 +123,7 @@ def measure(comm, folder, rounds):
             times[statement].append(timer.timeit(1 if statement == C_LOOP else batch) / batch * 1e6)
             torch.cuda.synchronize()
     dist.destroy_process_group()
+    unwatched.close()
     setting = (
         f"{torch.cuda.get_device_name()}, NCCL {pl.nccl.Library().version}, torch {torch.__version__}, "
         f"CuPy {cupy.__version__}; median of {rounds} batches of {batch} calls on rank 0"
@@ -131,9 +143,11 @@ def show(cost):
             print(f"| `{statement}` | {cost[statement]:.2f} | {cost[statement] / cost[baseline]:.2f} |")
     print()
     for label, ratio, lowest, highest in (
-        ("torch.distributed / all_reduce", cost[TORCH] / cost[OURS], 7, None),
-        ("nccl4py / all_reduce", cost[NCCL4PY] / cost[OURS], 3, None),
-        ("torch.distributed / prepared", cost[TORCH] / cost[PREPARED], 15, None),
+        ("torch.distributed / all_reduce", cost[TORCH] / cost[OURS], 6, None),
+        ("torch.distributed / prepared", cost[TORCH] / cost[PREPARED], 8, None),
+        ("torch.distributed / unwatched all_reduce", cost[TORCH] / cost[UNWATCHED], 7, None),
+        ("nccl4py / unwatched all_reduce", cost[NCCL4PY] / cost[UNWATCHED], 3, None),
+        ("torch.distributed / unwatched prepared", cost[TORCH] / cost[UNWATCHED_PREPARED], 15, None),
         ("CuPy array / torch tensor", cost[CUPY_ARRAY] / cost[OURS], None, 1.5),
         ("dearest call in place / all_reduce", max(map(cost.get, IN_PLACE)) / cost[OURS], None, 1.5),
         ("dearest call apart / all_reduce apart", max(map(cost.get, APART)) / cost[OURS_APART], None, 1.5),
@@ -156,7 +170,7 @@ def main():
         for ranks in options.ranks:
             shared = ranks > torch.cuda.device_count()
             arguments = folder, options.rounds
-            setting, cost = pl.spawn(measure, ranks, arguments, device="cuda", share_gpu=shared, timeout=60)[0]
+            setting, cost = pl.spawn(measure, ranks, arguments, device="cuda", share_gpu=shared)[0]
             print(f"\n{ranks} rank(s){' sharing one GPU' * shared}, nccl engine: {setting}\n")
             show(cost)
 

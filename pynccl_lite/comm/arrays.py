@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -76,6 +76,10 @@ def _read_torch(x: Any) -> tuple[int, Layout]:
     if not has_memory:
         raise Unusable(f"has no memory of its own (a {type(x).__name__} on {x.device})")
     raise _strided(x.shape, x.stride(), ".contiguous()")
+
+
+def _glance_at_torch(x: Any) -> Hashable:
+    return x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
 
 
 def may_be_lazy(buffer: "Buffer") -> bool:
@@ -203,7 +207,9 @@ ANY_GPU = -2
 TORCH, NUMPY, CUPY = _Torch(), _NumPy(), _CuPy()
 
 # By exact type, filled in by `read`. None stands for an array that a call does without.
-READERS: dict[type, Reader] = {type(None): lambda _: (0, None)}  # type: ignore[dict-item,return-value]
+_READERS: dict[type, Reader] = {type(None): lambda _: (0, None)}  # type: ignore[dict-item,return-value]
+# The quickest way to a value that is equal for two arrays only if `read` would say the same of both.
+GLANCES: dict[type, Callable[[Any], Hashable]] = dict(_READERS)
 _LIBRARIES = (
     ("torch", "Tensor", _read_torch),
     ("cupy", "ndarray", _read_cupy),
@@ -213,16 +219,14 @@ _LIBRARIES = (
 
 
 def read(x: Any) -> tuple[int, Layout]:
-    if type(x) not in READERS:
-        READERS[type(x)] = next(
-            (
-                reader
-                for module, name, reader in _LIBRARIES
-                if isinstance(x, getattr(sys.modules.get(module), name, ()))
-            ),
-            _read_foreign,
+    if type(x) not in _READERS:
+        readers = (
+            each for module, name, each in _LIBRARIES if isinstance(x, getattr(sys.modules.get(module), name, ()))
         )
-    return READERS[type(x)](x)
+        reader = next(readers, _read_foreign)
+        GLANCES[type(x)] = _glance_at_torch if reader is _read_torch else reader
+        _READERS[type(x)] = reader
+    return _READERS[type(x)](x)
 
 
 class Buffer(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import ArgumentError
 from .arrays import ANY_GPU, Buffer, Foreign, Kind, Layout, Shape, Unusable, may_be_lazy, read
 from .device import HOST, device_at
-from .engine import Engine, Work
+from .engine import Aim, Engine, Launch, Work
 from .plans import Plan, Planner, Team, scatter
 
 open_group = threading.local()  # .calls: the queue of this thread's outermost group, whichever communicator's
@@ -25,7 +25,7 @@ class Route:
     name: str
     plan: Plan
     kinds: tuple[Kind, ...]  # of x and of out, where there is one
-    launch: Callable[[int, int, Any], int]
+    aim: Aim
     write: Callable[[], None] | None  # enters a call in the record
     current_stream: Callable[[], int]
     allocate: Shape | None
@@ -41,6 +41,21 @@ class Route:
     ready: bool  # simple, and its connections are made
     needs_group: bool
     may_be_lazy: bool
+    needs_care: bool  # it may be lazy, or allocates
+
+
+class Known:
+    """A route with its addresses checked, and its launch on the stream that it last took."""
+
+    __slots__ = ("dst", "launch", "route", "src", "stream")
+    launch: Launch
+
+    def __init__(self, route: Route, src: int, dst: int) -> None:
+        self.route, self.src, self.dst, self.stream = route, src, dst, -1
+
+    def launch_on(self, stream: int) -> Launch:
+        self.launch, self.stream = self.route.aim(self.src, self.dst, stream), stream
+        return self.launch
 
 
 @dataclass(slots=True, eq=False)
@@ -82,11 +97,12 @@ def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout |
     needs_group = planner.__name__ in ("send", "recv") and plan.steps[0].peer == engine.rank
     one_allocator = engine.device == HOST or (len(set(kinds)) == 1 and not isinstance(kinds[0], Foreign))
     simple, connections = one_allocator and not needs_group, engine.connections(plan.steps)
+    lazy = any(may_be_lazy(buffer) for buffer in (source, target) if buffer)
     return Route(
         name=planner.__name__,
         plan=plan,
         kinds=kinds,
-        launch=engine.compile(plan.steps),
+        aim=engine.compile(plan.steps),
         write=engine.health.record.writer(plan.about) if engine.health.record else None,
         current_stream=kinds[0].stream_reader(engine.device),
         allocate=allocate,
@@ -99,7 +115,8 @@ def make_route(engine: Engine, planner: Planner, x: Layout | None, out: Layout |
         connections=connections,
         ready=simple and connections <= engine.connected,
         needs_group=needs_group,
-        may_be_lazy=any(may_be_lazy(buffer) for buffer in (source, target) if buffer),
+        may_be_lazy=lazy,
+        needs_care=lazy or allocate is not None,
     )
 
 

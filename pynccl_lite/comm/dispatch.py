@@ -1,11 +1,11 @@
 """The one path that every data call takes."""
 
-from ctypes import c_void_p
+from collections.abc import Hashable
 from typing import Any
 
 from ..errors import ArgumentError
-from .arrays import READERS, Array, Foreign, Unusable, is_lazy
-from .calls import Call, Route, make_route, overlap_error, read_argument
+from .arrays import GLANCES, Array, Foreign, Unusable, is_lazy
+from .calls import Call, Known, Route, make_route, overlap_error, read_argument
 from .engine import Engine, Work
 from .launch import launch_calls
 from .plans import Planner
@@ -13,70 +13,58 @@ from .state import State
 from .streams import handle_of
 from .watch.watchdog import Mark, no_mark
 
-_MOST_ROUTES = 4096
+_MOST_REMEMBERED = 4096
 
 
 class Dispatcher(State):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._routes: dict[object, Route] = {}
-        self._current: dict[int, Any] = engine.streams.current if engine.streams else {0: True}
+        self._routes: dict[Hashable, Route] = {}  # by layouts
+        self._known: dict[Hashable, Known] = {}  # by addresses too, which allocators hand out again and again
+        self._current = engine.streams.current if engine.streams else {0}
         self.marks: dict[int, Mark] = engine.watchdog.joinable if engine.watchdog else {0: no_mark}
 
     def run(self, planner: Planner, x: Array | None, out: Array | None, options: object, stream: Any) -> Array:
-        """The fast path. Every call reads its arrays anew; what follows from their layouts is looked up."""
+        """The fast path. Every call looks at its arrays anew; what follows from what it sees is looked up."""
+        key: Hashable
         try:
-            src, x_layout = READERS[type(x)](x)
-            if out is None:
-                dst, out_layout = src, None
-            else:
-                dst, out_layout = READERS[type(out)](out)
-            route = self._routes[planner, x_layout, out_layout, options]
-        except (KeyError, TypeError, Unusable):
-            route = None
-        if route is None:
-            route, src, dst = self._find_route(planner, x, out, options)
-        if route.may_be_lazy and (is_lazy(x) or is_lazy(out)):
-            name = "x" if is_lazy(x) else "out"
-            raise ArgumentError(
-                f"{route.name}: {name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()"
-            )
-        if out is not None:
-            if route.low < dst - src < route.high and dst - src != route.in_place:
-                raise overlap_error(route, dst - src)
-        elif route.allocate is not None:
-            out, dst = self._allocate(route, x)
-        launch, current_stream = route.launch, route.current_stream  # called as methods, they cost more
-        if stream is None:
-            stream = self.stream
-        if not (self.plain and route.ready):
-            noted = None
-        elif stream is None:
-            noted = self._current.get(handle := current_stream())
+            key = planner, options, GLANCES[type(x)](x), out is None or GLANCES[type(out)](out)
+            known = self._known.get(key)
+        except (KeyError, TypeError, RuntimeError, Unusable):
+            key = known = None
+        if known is None:
+            known = self._learn(key, planner, x, out, options)
+        route = known.route
+        if route.needs_care:
+            known, out = self._take_care(known, x, out)
+        if stream is None and (stream := self.stream) is None:
+            current_stream = route.current_stream  # called as a method, it costs more
+            noted = (handle := current_stream()) in self._current
         else:
             noted = self._note_chosen(route, x, out, stream, handle := self.handle_of(stream, route.name))
-        if noted:  # `State.launching`, cut down to what a plain call needs
-            engine, write = self.engine, route.write
-            try:
-                engine.launching = True
-                if not self.plain:
-                    self.require_open(route.name)
-                if write is None:
-                    if code := launch(src, dst, noted):
-                        engine.settle(code, route.name)
-                else:
-                    write()
-                    mark = self.marks.get(handle) or self.begin_span(handle, stream)
-                    if code := launch(src, dst, noted):
-                        engine.settle(code, route.name)
-                    if mark():
-                        engine.insist(mark)
-                engine.launching = False
-            except BaseException as error:
-                raise self.failed(error) from None
-        else:
-            call = self._bind(route, x, out, src, dst, stream)
+        if not (noted and route.ready and self.plain):
+            call = self._bind(route, x, out, known.src, known.dst, stream)
             self.sink(call) if self.sink else self.submit(call)
+            return call.result  # type: ignore[no-any-return]
+        engine, write = self.engine, route.write
+        launch = known.launch if known.stream == handle else known.launch_on(handle)
+        try:  # `State.launching`, cut down to what a plain call needs
+            engine.launching = True
+            if not self.plain:
+                self.require_open(route.name)
+            if write is None:
+                if code := launch():
+                    engine.settle(code, route.name)
+            else:
+                write()
+                mark = self.marks.get(handle) or self.begin_span(handle, stream)
+                if code := launch():
+                    engine.settle(code, route.name)
+                if mark():
+                    engine.insist(mark)
+            engine.launching = False
+        except BaseException as error:
+            raise self.failed(error) from None
         return (x if out is None else out) if route.returns else None  # type: ignore[return-value]
 
     def begin_span(self, handle: int, owner: object) -> Mark:
@@ -84,36 +72,49 @@ class Dispatcher(State):
         assert watchdog and streams
         return watchdog.begin(handle, (owner, streams.owner_of_current()))
 
-    def _find_route(self, planner: Planner, x: Any, out: Any, options: object) -> tuple[Route, int, int]:
-        self.require_open(planner.__name__)
+    def _learn(self, key: Hashable, planner: Planner, x: Any, out: Any, options: object) -> Known:
+        """Check a call on memory that is new to it. Its route may be known already."""
+        if not self.plain:
+            self.require_open(planner.__name__)
+        constant = _is_constant(options)
         try:
             src, x_layout = read_argument("x", x)
             dst, out_layout = (src, None) if out is None else read_argument("out", out)
-            route = make_route(self.engine, planner, x_layout, out_layout, options)
+            if not (constant and (route := self._routes.get(alike := (planner, options, x_layout, out_layout)))):
+                route = make_route(self.engine, planner, x_layout, out_layout, options)
+                if constant:
+                    _remember(self._routes, alike, route)
         except ArgumentError as error:
             raise ArgumentError(f"{planner.__name__}: {error}") from None
-        if len(self._routes) >= _MOST_ROUTES:
-            self._routes.clear()
-        if _is_constant(options):
-            self._routes[planner, x_layout, out_layout, options] = route
-        return route, src, dst
+        if out is not None and route.low < dst - src < route.high and dst - src != route.in_place:
+            raise overlap_error(route, dst - src)
+        known = Known(route, src, dst)
+        if constant and key:
+            _remember(self._known, key, known)
+        return known
 
-    def _allocate(self, route: Route, x: Any) -> tuple[Any, int]:
-        assert route.allocate is not None
+    def _take_care(self, known: Known, x: Any, out: Any) -> tuple[Known, Any]:
+        """Refuse what a glance does not show, and allocate the result."""
+        route = known.route
+        if route.may_be_lazy and (is_lazy(x) or is_lazy(out)):
+            name = "x" if is_lazy(x) else "out"
+            raise ArgumentError(
+                f"{route.name}: {name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()"
+            )
+        if route.allocate is None:
+            return known, out
         try:
             out = route.kinds[0].empty(x, route.allocate)
         except Unusable as problem:
             raise ArgumentError(f"{route.name}: x {problem}") from None
-        return out, read_argument("out", out)[0]
+        return Known(route, known.src, read_argument("out", out)[0]), out
 
-    def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any, handle: int) -> Any:
-        """A chosen stream, noted as busy and ready to pass on; or None if the call must go the long way."""
-        streams = self.engine.streams
+    def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any, handle: int) -> bool:
+        """Note a chosen stream as busy, unless the call must go the long way."""
         if handle == route.current_stream():
-            return self._current.get(handle)
-        if streams and route.allocate is None and streams.keep_if_room(handle, (stream, x, out), route.nbytes):
-            return c_void_p.from_param(handle)
-        return None
+            return handle in self._current
+        streams, usual = self.engine.streams, self.plain and route.ready and route.allocate is None
+        return bool(streams and usual and streams.keep_if_room(handle, (stream, x, out), route.nbytes))
 
     def _bind(self, route: Route, x: Any, out: Any, src: int, dst: int, stream: Any) -> Call:
         """Settle the stream, and what it must wait for."""
@@ -160,14 +161,20 @@ class Dispatcher(State):
         _, _, src, dst, handle = call.work
 
         def launch() -> None:
-            if code := call.route.launch(src, dst, c_void_p.from_param(handle)):
+            if code := call.route.aim(src, dst, handle)():
                 self.engine.settle(code, call.route.name)
 
         launch_calls([call], call.route.name, launch)
+
+
+def _remember(memory: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(memory) >= _MOST_REMEMBERED:
+        memory.clear()
+    memory[key] = value
 
 
 def _is_constant(options: object) -> bool:
     """Whether the options can be a key: not, say, a root in a tensor, which may hold another number later."""
     if isinstance(options, tuple):
         return all(map(_is_constant, options))
-    return options is None or isinstance(options, int | str)
+    return options is None or isinstance(options, (int, str))

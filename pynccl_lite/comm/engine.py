@@ -1,5 +1,6 @@
 """What a communicator needs of the thing that moves its bytes."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,8 @@ from .watch.health import Health
 from .watch.record import IDLE, WAITING
 from .watch.watchdog import Mark, Watchdog
 
+Launch = Callable[[], int]
+Aim = Callable[[int, int, int], Launch]  # the launch for a source, a destination and a stream
 HealthOf = Callable[[int, int], Health]  # of a split's part, given the rank in it and its size
 
 
@@ -63,13 +66,8 @@ class Engine(ABC):
     def launch_together(cls, batch: Sequence[Work]) -> int:
         """Launch work of one or several engines of this class so that none of it waits for the rest."""
 
-    def compile(self, steps: list[Step]) -> Callable[[int, int, Any], int]:
-        """A launch that takes source, destination and a stream from `Streams.current`."""
-        return lambda src, dst, stream: self.launch_together([Work(self, steps, src, dst, stream)])
-
-    def freeze(self, work: Work) -> Callable[[], int]:
-        """A launch that takes nothing."""
-        return lambda: self.launch_together([work])
+    def compile(self, steps: list[Step]) -> Aim:
+        return lambda src, dst, stream: functools.partial(self.launch_together, [Work(self, steps, src, dst, stream)])
 
     def settle(self, code: int, doing: str) -> None:
         """Deal with what a launch returned."""

@@ -12,7 +12,7 @@ from ..cuda import Gpu
 from ..errors import ArgumentError, CollectiveTimeoutError, Error
 from ..nccl import Config, Library, RedOp, Result, UniqueId, abi
 from . import memory
-from .engine import Engine, HealthOf, Work
+from .engine import Aim, Engine, HealthOf, Launch, Work
 from .handle import Handle, in_thread
 from .steps import BARRIER, Step, as_sends_and_receives
 from .streams import Streams, current_streams
@@ -111,43 +111,29 @@ class NcclEngine(Engine):
                 adapted.append(step)
         return adapted
 
-    def _between(self, step: Step) -> tuple[Any, ...]:
-        """The arguments that stand between the buffers and the stream."""
-        numbers = (int(value) for value in (step.dtype, step.op, step.peer) if value is not None)
-        return c_size_t.from_param(step.count), *numbers, _pointer(self._handle.cell.value)
+    def _aim(self, step: Step) -> Aim:
+        name, count, dtype, op, peer, src_at, dst_at = step
+        numbers = (int(value) for value in (dtype, op, peer) if value is not None)
+        function, partial = self._function("nccl" + name), functools.partial
+        rest = c_size_t.from_param(count), *numbers, _pointer(self._handle.cell.value)
+        if name == "Send":
+            return lambda src, _, on: partial(function, _pointer(src + src_at), *rest, _pointer(on))
+        if name == "Recv":
+            return lambda _, dst, on: partial(function, _pointer(dst + dst_at), *rest, _pointer(on))
+        return lambda src, dst, on: partial(
+            function, _pointer(src + src_at), _pointer(dst + dst_at), *rest, _pointer(on)
+        )
 
-    def _frozen(self, step: Step, work: Work) -> Callable[[], int]:
-        src, dst = _pointer(work.src + step.src), _pointer(work.dst + step.dst)
-        buffers = {"Send": (src,), "Recv": (dst,)}.get(step.name, (src, dst))
-        function = self._function("nccl" + step.name)
-        return functools.partial(function, *buffers, *self._between(step), _pointer(work.stream))
+    def compile(self, steps: list[Step]) -> Aim:
+        aims = [self._aim(step) for step in self._adapt(steps)]
+        if len(aims) == 1:
+            return aims[0]
+        return lambda *where: functools.partial(self._grouped, [aim(*where) for aim in aims])
 
-    def compile(self, steps: list[Step]) -> Callable[[int, int, Any], int]:
-        steps = self._adapt(steps)
-        if len(steps) != 1 or steps[0].src or steps[0].dst:
-            return super().compile(steps)
-        function, between = self._function("nccl" + steps[0].name), self._between(steps[0])
-        # Spelt out for each number of arguments, because `*between` would cost a tenth of the call.
-        if len(between) == 3:
-            a, b, c = between
-            return lambda src, dst, stream: function(_pointer(src), _pointer(dst), a, b, c, stream)
-        if len(between) == 5:
-            a, b, c, d, e = between
-            return lambda src, dst, stream: function(_pointer(src), _pointer(dst), a, b, c, d, e, stream)
-        a, b, c, d = between
-        if steps[0].name in ("Send", "Recv"):
-            sending = steps[0].name == "Send"
-            return lambda src, dst, stream: function(_pointer(src if sending else dst), a, b, c, d, stream)
-        return lambda src, dst, stream: function(_pointer(src), _pointer(dst), a, b, c, d, stream)
+    def _launches(self, work: Work) -> list[Launch]:
+        return [self._aim(step)(work.src, work.dst, work.stream) for step in self._adapt(work.steps)]
 
-    def freeze(self, work: Work) -> Callable[[], int]:
-        launches = self._launches(work)
-        return launches[0] if len(launches) == 1 else lambda: self._grouped(launches)
-
-    def _launches(self, work: Work) -> list[Callable[[], int]]:
-        return [self._frozen(step, work) for step in self._adapt(work.steps)]
-
-    def _grouped(self, launches: list[Callable[[], int]]) -> int:
+    def _grouped(self, launches: list[Launch]) -> int:
         self._function("ncclGroupStart")()
         try:
             for launch in launches:
@@ -194,7 +180,7 @@ class NcclEngine(Engine):
 
             def launch() -> None:
                 self.gpu.upload(start, data, stream)
-                self._handle.settle(self._frozen(step, Work(self, [], start, start + gap, stream))(), doing, deadline)
+                self._handle.settle(self._aim(step)(start, start + gap, stream)(), doing, deadline)
 
             if (connections := self.connections([step])) <= self.connected:
                 launch()

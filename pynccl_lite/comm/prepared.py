@@ -25,7 +25,7 @@ def repeatable(call: Call) -> Callable[[], Any]:
     dispatcher: Dispatcher = call.dispatcher
     engine, route, result = dispatcher.engine, call.route, call.result
     streams = engine.streams
-    launch, current_stream = engine.freeze(call.work), route.current_stream
+    launch, current_stream = route.aim(*call.work[2:]), route.current_stream
     if streams and route.simple:
         # A new result is ordered once, here. Each launch then only notes its stream as busy.
         order(call)

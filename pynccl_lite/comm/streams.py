@@ -4,7 +4,6 @@ import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from ctypes import c_void_p
 from typing import Any
 
 from ..cuda import Gpu
@@ -109,8 +108,7 @@ class Streams:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.own = OwnStream.take(gpu)
-        # Handles that have been noted as a library's current stream, ready to pass to a bare C function.
-        self.current: dict[int, Any] = {}
+        self.current: set[int] = set()  # handles that have been noted as a library's current stream
         self.busy: dict[Hashable, tuple[int, object]] = {}  # a stream, and what to keep until it is done
         self._busy_bytes = 0
         self._pending: deque[tuple[int, list[object]]] = deque()  # an event, and what to keep until then
@@ -127,7 +125,7 @@ class Streams:
             self.busy[handle] = handle, self.owner_of_current()
             # While something is held, calls keep coming this way, so that it is let go soon after its use.
             if not self._pending or self.finished():
-                self.current[handle] = c_void_p.from_param(handle)
+                self.current.add(handle)
 
     def keep_if_room(self, handle: int, things: object, nbytes: int) -> bool:
         """Like `keep`, but never sweeps, so it may come before the launch."""
