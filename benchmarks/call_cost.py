@@ -45,6 +45,7 @@ IN_PLACE = [
     "comm.reduce_scatter(whole, out=x)",
     "comm.scatter(whole, out=x)",
 ]
+UNWATCHED_IN_PLACE = [statement.replace("comm.", "unwatched.") for statement in IN_PLACE]
 APART = [
     OURS_APART,
     "comm.reduce(x, out=y)",
@@ -114,7 +115,7 @@ def measure(comm, folder, rounds):
         "nccl4py": nccl.core.Communicator.init(size, rank, nccl.core.UniqueId.from_bytes(shared_id())),
         "SUM": nccl.core.SUM,
     }
-    statements = [*ALL_REDUCES, *(IN_PLACE + APART if size == 1 else ())]
+    statements = [*ALL_REDUCES, *(IN_PLACE + APART + UNWATCHED_IN_PLACE if size == 1 else ())]
     timers = {statement: timeit.Timer(statement, globals=names) for statement in statements}
     times = {statement: [] for statement in statements}
     for _ in range(1 + rounds):
@@ -150,6 +151,7 @@ def show(cost):
         ("torch.distributed / unwatched prepared", cost[TORCH] / cost[UNWATCHED_PREPARED], 15, None),
         ("CuPy array / torch tensor", cost[CUPY_ARRAY] / cost[OURS], None, 1.5),
         ("dearest call in place / all_reduce", max(map(cost.get, IN_PLACE)) / cost[OURS], None, 1.5),
+        ("the same, unwatched", max(map(cost.get, UNWATCHED_IN_PLACE)) / cost[UNWATCHED], None, 1.5),
         ("dearest call apart / all_reduce apart", max(map(cost.get, APART)) / cost[OURS_APART], None, 1.5),
     ):
         target, met = (f"at least {lowest}", ratio >= lowest) if lowest else (f"at most {highest}", ratio <= highest)

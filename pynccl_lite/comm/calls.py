@@ -1,7 +1,7 @@
 """A call on its way to an engine: the route that all calls like it share, and the call itself."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +26,7 @@ class Route:
     plan: Plan
     kinds: tuple[Kind, ...]  # of x and of out, where there is one
     aim: Aim
-    write: Callable[[], None] | None  # enters a call in the record
+    write: Iterator[None] | None  # each step enters a call in the record
     current_stream: Callable[[], int]
     allocate: Shape | None
     returns: bool

@@ -1,5 +1,6 @@
 """The one path that every data call takes."""
 
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,14 +22,18 @@ class Dispatcher(State):
         super().__init__(engine)
         self._routes: dict[Hashable, Route] = {}  # by layouts
         self._known: dict[Hashable, Known] = {}  # by addresses too, which allocators hand out again and again
+        self._tensor: Any = None  # torch.Tensor, if torch is imported
         self._current = engine.streams.current if engine.streams else {0}
         self.marks: dict[int, Mark] = engine.watchdog.joinable if engine.watchdog else {0: no_mark}
 
-    def run(self, planner: Planner, x: Array | None, out: Array | None, options: object, stream: Any) -> Array:
+    def run(self, planner: Planner, x: Any, out: Array | None, options: object, stream: Any) -> Array:
         """The fast path. Every call looks at its arrays anew; what follows from what it sees is looked up."""
         key: Hashable
         try:
-            key = planner, options, GLANCES[type(x)](x), out is None or GLANCES[type(out)](out)
+            if out is None and type(x) is self._tensor:  # the commonest call, a twentieth cheaper for being spelt out
+                key = planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
+            else:
+                key = planner, options, GLANCES[type(x)](x), out is None or GLANCES[type(out)](out)
             known = self._known.get(key)
         except (KeyError, TypeError, RuntimeError, Unusable):
             key = known = None
@@ -56,7 +61,7 @@ class Dispatcher(State):
                 if code := launch():
                     engine.settle(code, route.name)
             else:
-                write()
+                next(write)
                 mark = self.marks.get(handle) or self.begin_span(handle, stream)
                 if code := launch():
                     engine.settle(code, route.name)
@@ -88,7 +93,7 @@ class Dispatcher(State):
             raise ArgumentError(f"{planner.__name__}: {error}") from None
         if out is not None and route.low < dst - src < route.high and dst - src != route.in_place:
             raise overlap_error(route, dst - src)
-        known = Known(route, src, dst)
+        known, self._tensor = Known(route, src, dst), getattr(sys.modules.get("torch"), "Tensor", None)
         if constant and key:
             _remember(self._known, key, known)
         return known

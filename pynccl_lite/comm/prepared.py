@@ -54,7 +54,7 @@ def repeatable(call: Call) -> Callable[[], Any]:
                     if code := launch():
                         engine.settle(code, route.name)
                 else:
-                    write()
+                    next(write)
                     mark = marks.get(handle) or dispatcher.begin_span(handle, (call.stream, call.stream_owner))
                     if code := launch():
                         engine.settle(code, route.name)

@@ -54,8 +54,8 @@ def compare(calls: Mapping[int, About], strict: bool = True) -> Verdict | None:
         odd = [rank for camp in camps[len(tied) == 1 :] for rank in camp]
         lines = [f"  {name_ranks(camp)}: {calls[camp[0]]}" for camp in sorted(camps[:_LINES])]
         return Verdict(MismatchError.__name__, "\n".join(lines), odd, tied)
-    for sender, sent in calls.items():  # only an uneven all_to_all gets past the next line
-        for receiver, received in calls.items() if sent.recv_sizes else ():
+    for sender, sent in sorted(calls.items()):  # only an uneven all_to_all gets past the next line
+        for receiver, received in sorted(calls.items()) if sent.recv_sizes else ():
             if sent.sizes and received.recv_sizes and sent.sizes[receiver] != received.recv_sizes[sender]:
                 return _pair(sender, sent, receiver, received)
     return None

@@ -5,7 +5,7 @@ import operator
 import time
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 LENGTH = 2000
@@ -90,11 +90,11 @@ class Record:
         # Over ranges, since those can tell how far they have got.
         self._turns: dict[str, Iterator[int]] = defaultdict(lambda: iter(range(_ENDLESS)))
 
-    def writer(self, about: About) -> Callable[[], None]:
-        """`write` for one kind of call, at half the cost: the function runs no Python."""
+    def writer(self, about: About) -> Iterator[None]:
+        """Each step is a `write` of this call, at half the cost, since it runs no Python."""
         turns = self._turns[about.track]
         times = itertools.starmap(time.time, itertools.repeat(()))
-        return map(self.entries.append, zip(itertools.repeat(about), self._sequence, turns, times)).__next__
+        return map(self.entries.append, zip(itertools.repeat(about), self._sequence, turns, times))
 
     def write(self, about: About) -> None:
         self.entries.append((about, next(self._sequence), next(self._turns[about.track]), time.time()))

@@ -1,7 +1,7 @@
 """Timing what a communicator has enqueued on a GPU.
 
 A span is a run of calls on one stream, between two CUDA events. Its clock runs from when the stream reaches the first
-until it reaches the second. After each look, a few calls get a span each. Later ones join their stream's last span,
+until it reaches the second. After each look, some calls get a span each. Later ones join their stream's last span,
 which costs them only the recording of its end again.
 
 The program's own threads record the events, since only they know that a stream is not about to be captured.
@@ -51,7 +51,7 @@ class Watchdog:
         self._timeout = health.options.timeout
         self._tick = min(_LOOK_SECONDS, max(self._timeout / 4, 0.01))
         # The shorter the timeout, the sooner other work between a span's calls could use it up.
-        self._allowance = self._singles = min(max(8, int(1000 / self._timeout)), 1000)
+        self._allowance = self._singles = int(1000 / max(self._timeout, 1))
         self.joinable: dict[int, Mark] = {}  # by stream
         self._spans: dict[_Span, None] = {}  # oldest first
         self._spare: list[tuple[int, int]] = []
