@@ -278,8 +278,8 @@ class Communicator:
     def __enter__(self) -> "Communicator":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close() if kind is None else self.abort()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close() if error is None or (isinstance(error, SystemExit) and not error.code) else self.abort()
 
 
 def _frozen(sizes: Any) -> object:

@@ -72,6 +72,20 @@ def test_end_comes_in_time_with_live_graphs_and_an_open_group(tmp_path, device, 
         peer.communicate()
 
 
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("status", [0, 1])
+def test_leaving_a_with_block_fails_the_peers_only_on_an_error(comm, status):
+    own = fresh(comm)
+    comm.barrier()
+    if comm.rank == 1:
+        with pytest.raises(SystemExit), own:
+            raise SystemExit(status)
+    comm.barrier()
+    time.sleep(0.4)
+    assert comm.rank == 1 or ("failed" in repr(own)) == bool(status)
+    own.close()
+
+
 def in_child(comm, x, pipe):
     pipe.send(str(pytest.raises(pl.ClosedError, comm.all_reduce, x).value))
     comm.close()

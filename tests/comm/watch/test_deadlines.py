@@ -159,6 +159,24 @@ def test_watchdog_frees_a_program_that_waits_in_torch(comm, wait):
 
 
 @pytest.mark.gpu
+def test_backlog_of_stuck_calls_drains(comm):
+    import cupy
+
+    own, x = fresh(comm, timeout=1.5), ones(comm)
+    own.all_reduce(x)
+    comm.barrier()
+    if comm.rank == 0:
+        with ends_with(pl.CollectiveTimeoutError, 1.5 + 5, [1]):
+            for _ in range(100):
+                own.all_reduce(x)
+            cupy.cuda.Device().synchronize()
+            own.synchronize()
+    else:
+        until(lambda: "failed" in repr(own))
+    own.close()
+
+
+@pytest.mark.gpu
 def test_bare_id_has_deadlines_but_no_names(comm):
     uid, x = bytes.fromhex(comm.broadcast_json(pl.unique_id().hex() if comm.rank == 0 else None)), ones(comm)
     own = pl.Communicator(uid, comm.rank, 2, timeout=2)
