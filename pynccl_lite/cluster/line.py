@@ -47,11 +47,12 @@ class Line:
     def fileno(self) -> int:
         return self._connection.fileno()
 
-    def send(self, say: str, **message: object) -> None:
+    def send(self, say: str, seconds: float = _SEND_SECONDS, /, **message: object) -> None:
         """It never raises: a broken line shows when it is read."""
         data = wire.pack({"say": say, **message})
         with self._sending:
             try:
+                self._connection.settimeout(seconds)
                 self._connection.sendall(data)
             except OSError:
                 with suppress(OSError):  # nothing could be understood after half a message

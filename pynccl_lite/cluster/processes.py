@@ -20,6 +20,8 @@ _EXIT_SECONDS = 10.0
 _TERMINATE_SECONDS = 2.0
 _CAUSE_SECONDS = 0.5
 
+_to_parent: list[Connection] = []  # in a rank's process
+
 
 def run_ranks(
     function: Callable[..., Any],
@@ -66,6 +68,7 @@ def pickled(value: Any) -> bytes:
 
 
 def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any]], shared: dict[int, Any]) -> None:
+    _to_parent.append(pipe)
     threading.Thread(target=_follow_parent, daemon=True).start()
     # Ctrl-C reaches the parent as well, which ends every rank without a traceback from each.
     signal.signal(signal.SIGINT, lambda *_: None)
@@ -80,6 +83,13 @@ def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any
             ours = type(error).__module__ == Error.__module__
             pipe.send((error if ours else RankException(f"{type(error).__name__}: {error}"), traceback.format_exc()))
             raise SystemExit(1) from None
+
+
+def report_failure(error: Error) -> None:
+    """Say why this rank is about to exit, or its parent would take it for the cause."""
+    for pipe in _to_parent:
+        with suppress(OSError):
+            pipe.send((error, f"{type(error).__name__}: {error}"))
 
 
 def _follow_parent() -> None:

@@ -193,18 +193,12 @@ class Communicator:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for this communicator's calls and replays, its own stream, and the thread's current stream."""
-        deadline = self._deadline(timeout)
-        with self._dispatcher.waiting("synchronize"):
-            self._engine.wait(deadline)
+        with self._dispatcher.waiting("synchronize", None, self._deadline(timeout)):
             self._engine.tidy()
 
     def barrier(self, timeout: float | None = None) -> None:
         """Return when every rank has called it, and has finished what `synchronize` waits for."""
-        deadline = self._deadline(timeout)
-        self._dispatcher.require_enabled("barrier")
-        with self._dispatcher.waiting("barrier"):
-            self._engine.wait(deadline)
-        with self._dispatcher.waiting("barrier", About("barrier"), deadline):
+        with self._dispatcher.waiting("barrier", About("barrier"), self._deadline(timeout)) as deadline:
             self._engine.run_on_bytes(BARRIER, bytes(4), 4, deadline)
 
     def all_gather_json(self, value: object) -> list[Any]:
@@ -232,8 +226,8 @@ class Communicator:
             )
         return None if engine is None else Communicator._over(engine)
 
-    def _deadline(self, timeout: float | None) -> Deadline:
-        return self._engine.health.deadline(None if timeout is None else checked_timeout(timeout))
+    def _deadline(self, timeout: float | None) -> Deadline | None:
+        return None if timeout is None else self._engine.health.deadline(checked_timeout(timeout))
 
     # Memory
 
@@ -264,7 +258,7 @@ class Communicator:
 
     def recover(self, timeout: float | None = None) -> "Communicator":
         """End this communicator, and return a new one of the ranks that call this, renumbered in order."""
-        seconds = self._deadline(timeout).seconds
+        seconds = self._engine.health.options.timeout if timeout is None else checked_timeout(timeout)
         return Communicator._over(meeting.recover(self._dispatcher, self._lifetime, seconds))
 
     def close(self) -> None:

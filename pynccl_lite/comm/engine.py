@@ -4,6 +4,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from ..cluster.deadline import Deadline
@@ -50,12 +51,20 @@ class Engine(ABC):
         behind = self.watchdog.activity() if self.watchdog else IDLE
         return WAITING if behind == IDLE and (self.launching or self.waiting) else behind
 
+    def patience(self) -> Deadline:
+        """For a wait on streams that may also hold the program's own work."""
+        return self.health.deadline(self.watchdog.patience() if self.watchdog else None)
+
     def connections(self, steps: list[Step]) -> frozenset[Hashable]:
         """What the steps may have to set up with other ranks on first use. Such a launch goes through `connect`."""
         return frozenset()
 
     def connect(self, launch: Callable[[], None], doing: str, deadline: Deadline) -> None:
         launch()
+
+    def used(self) -> AbstractContextManager[None]:
+        """Keep it from being freed, for a thread that its caller may give up on."""
+        return nullcontext()
 
     def insist(self, mark: Mark) -> None:
         """Deal with a watchdog's mark that failed."""
@@ -97,7 +106,7 @@ class Engine(ABC):
         """Return a key for `deregister`."""
 
     def deregister(self, key: object) -> None:
-        """Wait for the calls that may use the memory first."""
+        """Only when no call uses the memory."""
 
     @abstractmethod
     def close(self, *, abort: bool) -> None:

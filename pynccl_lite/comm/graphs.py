@@ -50,8 +50,7 @@ class Graph:
         owner = {handle: ((stream, streams.owner_of_current()), True)}
         with ExitStack() as stack:
             for state, calls in self._calls.items():
-                # A replay is not checked: that would cost what the graph saves.
-                stack.enter_context(state.launching("replay", calls, owner if calls else {}, checked=False))
+                stack.enter_context(state.launching("replay", calls, owner if calls else {}))
             self._executable.launch(handle)
         for comm in self._comms:
             streams = comm._engine.streams
@@ -97,12 +96,15 @@ def capture(*comms: Communicator, pool: Any = None) -> Iterator[Graph]:
     engine = _engine_of(comms)
     graph = Graph(comms, engine, _pool_of(pool))
     for comm in comms:
-        comm.synchronize()
+        with comm._dispatcher.waiting("capture"):
+            pass
     temporaries = Temporaries(graph.pool)
     admit = functools.partial(graph._admit, temporaries)
     with ExitStack() as stack:
         for comm in comms:
             stack.callback(comm._dispatcher.set, **comm._dispatcher.set(capture=admit))
+            if watchdog := comm._engine.watchdog:  # it does see the replays of this graph
+                stack.callback(setattr, watchdog, "blind", watchdog.blind)
         if cupy := sys.modules.get("cupy"):
             # A pool of its own, or CuPy would later hand the graph's temporaries to other arrays.
             graph.pool.cupy = graph.pool.cupy or cupy.cuda.MemoryPool()

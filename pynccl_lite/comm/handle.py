@@ -16,8 +16,6 @@ from ..nccl import Library, Result
 # From here on, an abort inside a group stops the kernels and the waits at once, and frees only when the group ends.
 # ncclCommRevoke would not do: it lowers its flag again, and whatever is replayed after that hangs.
 _DEFERS_FREEING_SINCE = 22203
-# A kernel that is stopped may send garbage as it ends, so the other ranks must have heard of the failure by then.
-_NOTICE_SECONDS = 0.2
 
 
 class Owner(Protocol):
@@ -121,7 +119,6 @@ class Handle:
 
     def _abort(self) -> None:
         library = self._library
-        time.sleep(_NOTICE_SECONDS)
         if self.owner:
             self.owner.before_stop()
         if not self.blocking:  # its calls poll, and have given up by now

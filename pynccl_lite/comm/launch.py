@@ -15,14 +15,25 @@ def launch_calls(calls: Sequence[Call], doing: str, launch: Callable[[], None]) 
     for call in calls:
         by_state.setdefault(call.dispatcher, []).append(call)
     new = [call for call in calls if not (call.route.ready or call.route.connections <= call.work.engine.connected)]
+    for call in calls:  # all before any is on record: after a mismatch, none is made
+        engine = call.work.engine
+        if engine.health.options.check and not (engine.streams and engine.streams.capturing(call.work.stream)):
+            call.dispatcher.compare(call.route.plan.about)
     for call in calls:
         order(call)
+
+    def launch_aside() -> None:
+        with ExitStack() as in_use:
+            for state in by_state:
+                in_use.enter_context(state.engine.used())
+            launch()
+
     with ExitStack() as stack:
         for state, own in by_state.items():
             streams = {call.work.stream: ((call.stream, call.stream_owner), call.route.simple) for call in own}
             stack.enter_context(state.launching(doing, [call.route.plan.about for call in own], streams))
         if new and all(call.work.stream != PER_THREAD_STREAM for call in calls):
-            new[0].work.engine.connect(launch, doing, deadline_of([state.health for state in by_state]))
+            new[0].work.engine.connect(launch_aside, doing, deadline_of([state.health for state in by_state]))
         else:
             launch()
     for call in calls:

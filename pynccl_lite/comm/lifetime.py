@@ -1,9 +1,11 @@
 """Ending a communicator: on request, when the interpreter exits, and in a forked child."""
 
 import atexit
+import ctypes
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,7 @@ from ..cluster.deadline import Deadline
 from ..errors import ArgumentError, Error
 from .state import State
 from .watch.health import log
+from .watch.record import IDLE
 
 if TYPE_CHECKING:
     from .graphs import Graph
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
 _TEARDOWN_SECONDS = 3.0
 _EXIT_WORK_SECONDS = 2.0
 _EXIT_TEARDOWN_SECONDS = 1.0
-_ABORTED = "aborted its communicator"
 
 _open: "dict[Lifetime, None]" = {}  # oldest first
 _hooked: set[int] = set()
@@ -38,29 +40,37 @@ class Lifetime:
             return
         if state.capture:
             raise ArgumentError("close: the communicator is in a capture, which must end first")
-        self._engine.waiting, unfinished = state.failure is None, False
         try:
-            if self._engine.waiting:
-                self._engine.wait(health.deadline())
+            self._await_work(self._engine.patience)
         except Error as error:
             health.blame(error)
-            unfinished = True
+            self._engine.spoilt = True
         except BaseException:
             self.abort()
             raise
-        self._engine.waiting = False
         self.end(None)
-        self._engine.await_freed(Deadline(_TEARDOWN_SECONDS))
-        # The program may have read garbage, and this is the last chance to say so.
-        if isinstance(health.failure, Error) and (unfinished or self._engine.spoilt) and not health.told:
+        if health.failure and self._owes_warning():  # this is the last chance
             raise health.failure
 
     def abort(self) -> None:
-        if self.end(_ABORTED):
-            self._engine.await_freed(Deadline(_TEARDOWN_SECONDS))
+        self.end("aborted its communicator")
 
-    def end(self, why: str | None) -> bool:
-        """Begin to free it, unless that has begun. A `why` or a failure makes that an abort."""
+    def end(self, why: str | None, seconds: float = _TEARDOWN_SECONDS) -> None:
+        """Free it, and wait a while for that. A `why` or a failure makes it an abort."""
+        if self._begin_end(why):
+            deadline = Deadline(seconds)
+            self._state.health.hang_up()
+            self._engine.await_freed(deadline)
+
+    def _await_work(self, deadline: Callable[[], Deadline]) -> None:
+        if self._state.failure is None:
+            self._engine.waiting = True
+            try:
+                self._engine.wait(deadline())
+            finally:
+                self._engine.waiting = False
+
+    def _begin_end(self, why: str | None) -> bool:
         if _open.pop(self, False) is False:
             return False
         state = self._state
@@ -75,18 +85,23 @@ class Lifetime:
             self._engine.close(abort=why is not None)
         return True
 
+    def _owes_warning(self) -> bool:
+        """Whether the program may have read garbage, and has not been told."""
+        health = self._state.health
+        return isinstance(health.failure, Error) and self._engine.spoilt and not health.told
+
     def _exit(self, deadline: Deadline) -> None:
+        engine, why = self._engine, None
         if crash := _uncaught():
-            self.end(f"exited with an uncaught {type(crash).__name__}")
-            return
-        why = None
-        try:
-            if self._state.failure is None:
-                self._engine.wait(self._state.health.deadline(deadline.left()))
-        except Error:
-            why = "exited with calls unfinished"
-            log.error("pynccl_lite: rank %d %s, which are lost; close() would wait for them", self._engine.rank, why)
-        self.end(why)
+            why = f"exited with an uncaught {type(crash).__name__}"
+        else:
+            try:
+                self._await_work(lambda: engine.health.deadline(deadline.left()))
+            except Error:
+                if engine.watchdog is None or engine.activity() != IDLE:  # or else it was the program's own work
+                    why = "exited with calls unfinished"
+                    log.error("pynccl_lite: rank %d %s, which are lost; close() would wait for them", engine.rank, why)
+        self._begin_end(why)
 
 
 def _uncaught() -> BaseException | None:
@@ -102,7 +117,13 @@ def _exit_all() -> None:
             each._exit(deadline)
     deadline = Deadline(_EXIT_TEARDOWN_SECONDS)
     for each in ending:
+        each._state.health.hang_up(deadline)
         each._engine.await_freed(deadline)
+    if any(each._owes_warning() for each in ending):
+        log.error("pynccl_lite: the exit status is 1, since the program may have used garbage and never learnt of it")
+        # Python's exit hooks cannot set the status, and os._exit would skip the flushing of files. C's come last.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
 
 
 def _hook_exit() -> None:

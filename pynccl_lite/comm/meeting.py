@@ -41,12 +41,18 @@ PROTOCOL_VARIABLES = tuple(
 
 
 def meet(
-    find_venue: Callable[[Deadline], Venue], rank: int, size: int, index: int, options: Options, key: bytes
+    find_venue: Callable[[Deadline], Venue],
+    rank: int,
+    size: int,
+    index: int,
+    options: Options,
+    key: bytes,
+    seconds: float,
 ) -> Engine:
     def agree(card: Card, decide: rendezvous.Decide) -> Meeting:
         card |= {"machine": _machine(), "check": str(options.check), "watch": str(options.watch)}
         card |= {name: os.environ[name][:200] for name in PROTOCOL_VARIABLES if name in os.environ}
-        deadline = Deadline(options.timeout)
+        deadline = Deadline(seconds)
         venue = find_venue(deadline) if size > 1 else None
         meeting = rendezvous.meet(venue, rank, size, card, decide, key, deadline)
         with ExitStack() as on_error:
@@ -62,19 +68,21 @@ def meet(
         with doorway(size) as door:
             meeting = agree({"engine": "host", "door": door.getsockname()}, _decide_for_host)
             with _starting(Health(meeting.name, rank, size, options, meeting)) as health:
-                return HostEngine(door, meeting.decision["doors"], health, health.deadline())
+                return HostEngine(door, meeting.decision["doors"], health, health.deadline(seconds))
     library, gpu = _library_for(options), open_gpu(index)
     card = {"engine": "nccl", "nccl": library.version, "gpu": gpu.uuid, "host id": os.environ.get("NCCL_HOSTID", "")}
     meeting = agree(card, functools.partial(_decide_for_nccl, library))
     with _starting(Health(meeting.name, rank, size, options, meeting)) as health:
-        return NcclEngine.join(library, gpu, UniqueId.from_bytes(bytes.fromhex(meeting.decision["id"])), health)
+        return NcclEngine.join(
+            library, gpu, UniqueId.from_bytes(bytes.fromhex(meeting.decision["id"])), health, health.deadline(seconds)
+        )
 
 
 def join(uid: UniqueId, rank: int, size: int, index: int, options: Options) -> Engine:
     """With no rendezvous."""
     library, gpu = _library_for(options), open_gpu(index)
     with _starting(Health(_name_from(bytes(uid)), rank, size, options)) as health:
-        return NcclEngine.join(library, gpu, uid, health)
+        return NcclEngine.join(library, gpu, uid, health, health.deadline())
 
 
 def split(parent: Engine, color: int | None, key: int) -> Engine | None:
@@ -98,6 +106,7 @@ def split(parent: Engine, color: int | None, key: int) -> Engine | None:
             return parent.split(color, key, lambda *_: health)
         except BaseException:
             health.end("could not finish a split")
+            health.hang_up()
             raise
 
 
@@ -117,12 +126,11 @@ def recover(state: State, lifetime: Lifetime, seconds: float) -> Engine:
             liaison.ask_to_recover(Address(liaison.host, listener.getsockname()[1]), deadline)
             survivors, address = liaison.survivors(deadline)
         finally:
-            lifetime.end(None)
-        # Its memory may be needed. But a graph that we do not know of can hold it for good.
-        state.engine.await_freed(Deadline(_FREEING_SECONDS))
+            # Its memory may be needed. But a graph that we do not know of can hold it for good.
+            lifetime.end(None, _FREEING_SECONDS)
         rank = survivors.index(health.rank)
         venue = address if rank else listener
-        return meet(lambda _: venue, rank, len(survivors), state.engine.device, health.options, liaison.key)
+        return meet(lambda _: venue, rank, len(survivors), state.engine.device, health.options, liaison.key, seconds)
 
 
 @contextmanager
@@ -134,6 +142,7 @@ def _starting(health: Health) -> Iterator[Health]:
             raise (health.blame(error) if isinstance(error, Error) else error) from None
         finally:
             health.end(f"failed to start ({type(error).__name__})")
+            health.hang_up()
 
 
 def _library_for(options: Options) -> Library:

@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from ctypes import c_size_t, c_void_p
 from typing import Any
 
@@ -24,6 +25,7 @@ from .watch.watchdog import Mark, Watchdog
 _pointer = c_void_p.from_param
 
 _SYMMETRIC = 1
+_NOTICE_SECONDS = 0.2
 _FREEING_SECONDS = 1.0
 
 
@@ -50,8 +52,8 @@ class NcclEngine(Engine):
         health.when_failed(handle.stop)
 
     @classmethod
-    def join(cls, library: Library, gpu: Gpu, uid: UniqueId, health: Health) -> "NcclEngine":
-        config, deadline = library.config(**health.options.config), health.deadline()
+    def join(cls, library: Library, gpu: Gpu, uid: UniqueId, health: Health, deadline: Deadline) -> "NcclEngine":
+        config = library.config(**health.options.config)
         handle = Handle(library, gpu, blocking=config.blocking != 0)
 
         def create() -> None:
@@ -63,7 +65,7 @@ class NcclEngine(Engine):
             return cls(library, gpu, handle, config, health)._warmed_up(deadline)
 
     def split(self, color: int | None, key: int, health_of: HealthOf) -> "NcclEngine | None":
-        self.wait(self.health.deadline())  # NCCL can deadlock if it splits with calls outstanding
+        """NCCL can deadlock if it splits with calls outstanding, so `wait` first."""
         parent, deadline = self._handle, self.health.deadline()
         handle = Handle(self.library, self.gpu, parent.blocking)
 
@@ -164,6 +166,9 @@ class NcclEngine(Engine):
         self._handle.aside(launch, deadline, doing)
         self._require_healthy()  # a stopped call may report success
 
+    def used(self) -> AbstractContextManager[None]:
+        return self._handle.used()
+
     def insist(self, mark: Mark) -> None:
         self.gpu.insist(mark)
 
@@ -244,14 +249,11 @@ class NcclEngine(Engine):
             else:
                 library.ncclCommRegister(handle.cell, address, nbytes, cell)
 
-        if symmetric:
-            self.wait(deadline)
         self.connect(register, "register", deadline)
         return key
 
     def deregister(self, key: object) -> None:
-        self.wait(deadline := self.health.deadline())
-        self._handle.aside(self._registered[key][1], deadline, "close")
+        self._handle.aside(self._registered[key][1], self.health.deadline(), "close")
         del self._registered[key]
 
     # Ending. The handle calls the last three from its own thread.
@@ -268,11 +270,14 @@ class NcclEngine(Engine):
         deadline.wait(self._handle.freed)
 
     def before_stop(self) -> None:
-        if self.watchdog:
-            self.watchdog.stop()
-        self.spoilt = self.watchdog is None or self.watchdog.activity() != IDLE
         for other in set(self._kin) - {self}:
             other.health.fail(Error("a communicator that shares its resources (splitShare) has failed or was aborted"))
+        # A kernel that is stopped may send garbage as it ends, so the other ranks must have heard by then.
+        self.health.await_notice()
+        time.sleep(_NOTICE_SECONDS)
+        if self.watchdog:
+            self.watchdog.stop()
+        self.spoilt = self.spoilt or self.watchdog is None or self.watchdog.activity() != IDLE
 
     def before_destroy(self) -> None:
         for _, undo in self._registered.values():

@@ -127,4 +127,4 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: bool) ->
 
 
 def _meet(find_venue: Callable[[Deadline], Venue], rank: int, size: int, index: int, options: Options) -> Communicator:
-    return Communicator._over(meet(find_venue, rank, size, index, options, wire.token()))
+    return Communicator._over(meet(find_venue, rank, size, index, options, wire.token(), options.timeout))

@@ -55,22 +55,24 @@ class State:
 
     def failed(self, error: BaseException) -> BaseException:
         """What to raise for an error past the checks, or an interrupt. The ranks may no longer be in step."""
-        self.engine.launching = False
-        if isinstance(error, NcclError) and error.code == Result.ncclInvalidArgument and self.failure is None:
-            return error
-        if not isinstance(error, Error):
-            self.health.give_up(error)
-            return error
-        if self.closed:
-            return ClosedError(f"{self.closed}, since this call began")
-        failure = self.health.blame(error)
-        self.health.told = True
-        return copy.copy(failure) if isinstance(failure, Error) else error
+        try:
+            if isinstance(error, NcclError) and error.code == Result.ncclInvalidArgument and self.failure is None:
+                return error
+            if not isinstance(error, Error):
+                self.health.give_up(error)
+                return error
+            if self.closed:
+                return ClosedError(f"{self.closed}, since this call began")
+            failure = self.health.blame(error)
+            self.health.told = True
+            return copy.copy(failure) if isinstance(failure, Error) else error
+        finally:
+            self.engine.launching = False  # only now, or the other ranks would hear that this one is idle
 
-    def enter(self, call: About, deadline: Deadline | None = None, *, checked: bool = True) -> None:
-        """Put a call on record. With check=True, an eager collective must first be the same on all ranks."""
+    def compare(self, call: About, deadline: Deadline | None = None) -> None:
+        """With check=True, a collective must be the same on all ranks."""
         health = self.health
-        if health.options.check and health.liaison and checked and call.track == COLLECTIVES:
+        if health.options.check and health.liaison and call.track == COLLECTIVES:
             try:
                 mismatch = health.liaison.check(call, deadline or health.deadline())
             except BaseException as error:
@@ -78,23 +80,18 @@ class State:
             if mismatch:
                 text = f"{call.operation}: the ranks make different calls, so none was made:\n{mismatch.text}"
                 raise mismatch._replace(text=text).error_on(health.rank)
-        if health.record:
-            health.record.write(call)
 
     @contextmanager
     def launching(
-        self, doing: str, calls: Sequence[About], streams: Mapping[int, tuple[object, bool]], *, checked: bool = True
+        self, doing: str, calls: Sequence[About], streams: Mapping[int, tuple[object, bool]]
     ) -> Iterator[None]:
         """Around a launch. With each stream comes what keeps it alive, and whether that is sure to."""
         engine, watchdog = self.engine, self.engine.watchdog
-        if checked and self.health.options.check and engine.streams:
-            checked = not any(map(engine.streams.capturing, streams))
-        for call in calls:
-            self.enter(call, checked=checked)
         engine.launching = True  # before the look at the state, which another thread changes before it looks here
         try:
             self.require_open(doing)
             try:
+                self._enter(*calls)
                 marks = [
                     watchdog.joinable.get(stream) or watchdog.begin(stream, *owner)
                     for stream, owner in streams.items()
@@ -111,23 +108,32 @@ class State:
             engine.launching = False
 
     @contextmanager
-    def waiting(self, doing: str, call: About | None = None, deadline: Deadline | None = None) -> Iterator[None]:
-        """Around a call that waits for its result, and so can be neither grouped nor captured."""
+    def waiting(self, doing: str, call: About | None = None, deadline: Deadline | None = None) -> Iterator[Deadline]:
+        """Synchronize, then go round a call that waits for its result. It can be neither grouped nor captured."""
         self.require_enabled(doing) if call else self.require_open(doing)
         self.require_eager(doing, "it waits for its result")
         self.engine.waiting = True
         try:
-            if call:
-                self.enter(call, deadline)
-            try:
-                with self._ranges(doing) if self._ranges else nullcontext():
-                    yield
-            except BaseException as error:
-                if call or isinstance(error, Error):  # an interrupted synchronize changes nothing
+            with self._ranges(doing) if self._ranges else nullcontext():
+                try:
+                    self.engine.wait(deadline or self.engine.patience())
+                except Error as error:  # an interrupt here changes nothing
                     raise self.failed(error) from None
-                raise
+                deadline = deadline or self.health.deadline()
+                if call:
+                    self.compare(call, deadline)
+                    self._enter(call)
+                try:
+                    yield deadline
+                except BaseException as error:
+                    raise (self.failed(error) if call or isinstance(error, Error) else error) from None
         finally:
             self.engine.waiting = False
+
+    def _enter(self, *calls: About) -> None:
+        if record := self.health.record:
+            for call in calls:
+                record.write(call)
 
     def require_eager(self, doing: str, reason: str) -> None:
         if self.sink or in_group():

@@ -106,6 +106,9 @@ class Gpu:
         """Also true of an event last recorded in a capture that has ended. Asked during that capture, it spoils it."""
         return call("cuEventQuery", event, allow=(NOT_READY, INVALID_VALUE)) != NOT_READY
 
+    def was_captured(self, event: int) -> bool:
+        return call("cuEventQuery", event, allow=(NOT_READY, INVALID_VALUE)) == INVALID_VALUE
+
     def destroy_event(self, event: int) -> None:
         call("cuEventDestroy_v2", event)
 

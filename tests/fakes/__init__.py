@@ -14,7 +14,6 @@ from unittest import mock
 import numpy as np
 
 import pynccl_lite as pl
-from pynccl_lite.cluster.deadline import Deadline
 from pynccl_lite.comm import lifetime
 
 HERE = Path(__file__).parent
@@ -55,8 +54,7 @@ def run_test(_, folder, test, arguments):
         finally:
             fake.set(FAKE_STALL=0, FAKE_STALL_INIT=0)
             for each in set(lifetime._open) - before:  # or their threads would write to the next test's log
-                each.abort() if each._state.failure else each.end(None)
-                each._engine.await_freed(Deadline(5))
+                each.end(None)
 
 
 class Array:

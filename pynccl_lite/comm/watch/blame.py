@@ -70,15 +70,17 @@ def judge(trouble: Trouble, reports: Mapping[int, Report], silent: Collection[in
     """Explain one rank's trouble, when no rank has died. `silent` ranks were asked for a report and gave none."""
     timed_out = trouble.error == CollectiveTimeoutError.__name__
     lines = [f"on rank {trouble.rank}, {trouble.text or trouble.error}"]
+    # Until a deadline has passed, a living rank that is behind has done nothing wrong.
+    behind = _behind(trouble.rank, reports, lambda report: timed_out or report.activity == LEFT)
+    difference = next(_differences(reports), None)
+    if not timed_out and (behind or difference):
+        silent = []
     if silent:
         lines.append(f"{name_ranks(silent)} did not answer: not known to be dead, but stopped, frozen or cut off")
-    if difference := next(_differences(reports), None):
+    if difference:
         error: type[Error] = CollectiveTimeoutError if timed_out else MismatchError
         text = "\n".join([*lines, difference.text])
         return Verdict(error.__name__, text, [*difference.ranks, *silent], difference.tied, list(silent))
-    # Another error is its own rank's doing, unless a rank that it needed has gone.
-    patient = trouble.error in RANK_ERRORS
-    behind = _behind(trouble.rank, reports, lambda report: patient or report.activity == LEFT)
     # A rank that is itself waiting is held up by another, unless all are: then they wait for each other.
     guilty = {rank: why for rank, why in behind.items() if reports[rank].activity != WAITING}
     absent = [*guilty, *silent]
@@ -91,7 +93,7 @@ def judge(trouble: Trouble, reports: Mapping[int, Report], silent: Collection[in
         return Verdict(error.__name__, "\n".join(lines + _by_text(guilty)), [*guilty, *silent], absent=absent)
     if timed_out:
         lines.append("every rank is alive and made the same calls: suspect the network, a GPU, or another communicator")
-    if patient:
+    if trouble.error in RANK_ERRORS:
         return Verdict(trouble.error, "\n".join(lines), trouble.ranks)
     text = f"rank {trouble.rank} failed: {trouble.error}{': ' * bool(trouble.text)}{trouble.text}"
     return Verdict(PeerLostError.__name__, text, [trouble.rank], explains=False)
@@ -108,7 +110,8 @@ def missing(rank: int, turns: Mapping[str, int], other: int, its_turns: Mapping[
 def _behind(first: int, reports: Mapping[int, Report], counts: Callable[[Report], bool]) -> dict[int, str]:
     """The ranks that `first` waits for, and those that they wait for in turn, each with what there is to say."""
     found: dict[int, str] = {}
-    waiters, others = [first], {rank for rank, report in reports.items() if rank != first and counts(report)}
+    waiters = [first] if first in reports else []
+    others = {rank for rank, report in reports.items() if rank != first and counts(report)}
     while waiters:
         waiter = waiters.pop()
         for rank in sorted(others):

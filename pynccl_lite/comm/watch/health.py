@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ...cluster import processes
 from ...cluster.deadline import Deadline
 from ...cluster.rendezvous import Meeting
 from ...errors import Error
@@ -20,6 +21,8 @@ from .record import WAITING, Record
 
 FOLDER_VARIABLE = "PYNCCL_LITE_RECORD_DIR"
 _AFTERMATH_SECONDS = 1.0
+_ANNOUNCING_SECONDS = 3.0
+_GOODBYE_SECONDS = 0.5
 
 log = logging.getLogger("pynccl_lite")
 
@@ -40,7 +43,7 @@ class Health:
         self.liaison: Liaison | None = None
         self._listeners: list[Callable[[], object]] = []
         self._lock = threading.RLock()
-        self._dealt_with = threading.Event()
+        self._announced, self._dealt_with = threading.Event(), threading.Event()
         if meeting and self.record:
             self.liaison = Liaison(meeting, rank, world_size, self.record, lambda: self.activity(), self.fail)
             self.liaison.start()
@@ -75,6 +78,7 @@ class Health:
         """Fail for a reason that the program knows of already, such as an interrupt."""
         if self._become_failed(cause):
             self.told = True
+            self._announced.set()
             self._dealt_with.set()
 
     def fail(self, failure: BaseException) -> None:
@@ -95,6 +99,13 @@ class Health:
             self.liaison.tell(failure)
         return True
 
+    def await_notice(self) -> None:
+        """Return when this process and the other ranks know of the failure, so that garbage can deceive no one."""
+        if self.failure is not None:
+            self._announced.wait(_ANNOUNCING_SECONDS)
+        if self.liaison and not self.ended:
+            self.liaison.await_verdict()
+
     def _announce(self, failure: Error) -> None:
         try:
             saved = f"\nits calls are on record in {self.save(None)}" if self.record else ""
@@ -110,7 +121,9 @@ class Health:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):
                     stream.flush()
+            processes.report_failure(failure)
             os._exit(1)
+        self._announced.set()
         if not callable(policy):
             self._dealt_with.set()
             return
@@ -157,6 +170,11 @@ class Health:
         self.ended = True
         if self.liaison:
             self.liaison.leave(why)
+
+    def hang_up(self, deadline: Deadline | None = None) -> None:
+        """After `end`."""
+        if self.liaison:
+            self.liaison.hang_up(deadline or Deadline(_GOODBYE_SECONDS))
 
 
 def deadline_of(healths: Sequence[Health]) -> Deadline:

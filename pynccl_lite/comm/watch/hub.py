@@ -2,8 +2,8 @@
 
 a rank says                        the hub answers
 check {call}                       checked {verdict or null}, when all have said so
-trouble {trouble}                  inquire, to all; each says report {report}; then verdict {verdict}, to all
-goodbye {report, why}              it hangs up, and tells the others left {rank, turns}; with a why, a verdict
+report, trouble {trouble}          inquire, to all; each says report {report}; then verdict {verdict}, to all
+goodbye {turns, why}, report       left {rank, turns}, to all, or with a why a verdict; then it hangs up
 waiting {turns}                    nothing, unless it waits for a rank that has left: that is trouble
 recover {address, patience}        ping, to all; each says here; then recovered {survivors, address, absent}
 
@@ -20,7 +20,7 @@ from ...cluster.line import Line
 from ...errors import PeerLostError
 from . import blame
 from .blame import Trouble, Verdict
-from .record import About, Report
+from .record import LEFT, About, Record, Report
 from .recovery import Recovery
 
 INQUIRY_SECONDS = 1.5
@@ -36,7 +36,7 @@ class Hub:
         self._world_size = len(connections)
         self._selector = selectors.DefaultSelector()
         self._checks: dict[int, About] = {}
-        self._left: dict[int, dict[str, Any]] = {}  # with their last reports, unread until needed
+        self._left: dict[int, dict[str, Any]] = {}  # each with a report of its turns, in case no other comes
         self._lost: dict[int, str] = {}
         self._mourning: Deadline | None = None
         self._inquiry: tuple[Trouble, Deadline] | None = None
@@ -69,8 +69,9 @@ class Hub:
             if (message := self._lines[rank].read()) is not None:
                 self._hear(rank, **message)
         except (EOFError, KeyError, TypeError, ValueError) as error:
-            self._lost[rank] = blame.DIED if isinstance(error, EOFError) else "sent a message that makes no sense"
-            self._mourning = self._mourning or Deadline(MOURNING_SECONDS)
+            if rank not in self._left:
+                self._lost[rank] = blame.DIED if isinstance(error, EOFError) else "sent a message that makes no sense"
+                self._mourning = self._mourning or Deadline(MOURNING_SECONDS)
             self._drop(rank)
 
     def _hear(self, rank: int, say: str, **message: Any) -> None:
@@ -84,6 +85,8 @@ class Hub:
                 self._inquire(Trouble(*message["trouble"]))
             case "report":
                 self._reports[rank] = message["report"]
+                if message["report"]["activity"] == LEFT:
+                    self._drop(rank)
             case "goodbye" if message["why"]:
                 # Its kernels are about to be stopped, and may send garbage as they end.
                 self._lost[rank], self._mourning = str(message["why"]), Deadline(0)
@@ -91,9 +94,9 @@ class Hub:
                 self._drop(rank)
             case "goodbye":
                 if rank == 0 or not self._left:
-                    self._tell("left", rank=rank, turns=message["report"]["turns"])
-                self._left[rank] = message["report"]
-                self._drop(rank)
+                    self._tell("left", rank=rank, turns=message["turns"])
+                self._left[rank] = Record().report(LEFT) | {"turns": message["turns"]}
+                self._reports.pop(rank, None)
             case "waiting":
                 if any(
                     blame.missing(rank, message["turns"], other, last["turns"]) for other, last in self._left.items()
@@ -119,8 +122,8 @@ class Hub:
             self._verdict = blame.mourn(self._lost) if self._mourning.passed else None
         elif self._inquiry:
             trouble, deadline = self._inquiry
-            silent = sorted(self._lines.keys() - self._reports.keys())
-            if deadline.passed or not silent:
+            silent = sorted(self._lines.keys() - self._reports.keys() - self._left.keys())
+            if deadline.passed or self._lines.keys() <= self._reports.keys():
                 reports = {rank: Report.unpacked(each) for rank, each in (self._left | self._reports).items()}
                 self._verdict = blame.judge(trouble, reports, silent)
         if self._verdict:

@@ -18,7 +18,7 @@ from .hub import INQUIRY_SECONDS, MOURNING_SECONDS, Hub
 from .record import LEFT, WAITING, About, Record, Report
 from .recovery import GRACE_SECONDS
 
-_GOODBYE_SECONDS = 0.5
+_LAST_REPORT_SECONDS = 0.05
 _TICK_SECONDS = 0.5
 
 
@@ -30,12 +30,13 @@ class Liaison:
         self.host, self.key = meeting.host, meeting.key
         self._rank = rank
         self._record = record
-        self._activity = activity
+        self._engine_activity = activity
         self._fail = fail
         self._patience = 2 * INQUIRY_SECONDS + world_size / 200  # the hub reads every rank's report
         self._trouble: BaseException | None = None
         self._left: dict[int, dict[str, int]] = {}  # the turns of some ranks that have said goodbye
         self._leaving = False
+        self._asked = False  # whether a wait for the verdict has been made already
         self._answers: dict[str, dict[str, Any]] = {}
         self._heard = threading.Condition()
         self._hung_up = threading.Event()
@@ -62,18 +63,25 @@ class Liaison:
 
     def tell(self, error: BaseException) -> None:
         """Have the hub end the communicator on all ranks."""
-        if self._trouble is None:
+        if self._trouble is None and "verdict" not in self._answers:
             self._trouble = error
+            self._line.send("report", report=self._record.report(self._activity()))
             self._line.send("trouble", trouble=Trouble.of(self._rank, error))
 
     def explain(self, error: Error) -> BaseException:
         """The error that names the ranks at fault, after comparing records with them."""
         self.tell(error)
-        if answer := self._await("verdict", Deadline(self._patience), keep=True):
+        answer, self._asked = self._await("verdict", Deadline(self._patience), keep=True), True
+        if answer:
             return self._error_of(Verdict(*answer["verdict"]))
         if not self._hung_up.is_set():
             return self._judge_alone(error, silent=[0])
         return self._judge_alone(error, silent=[]) if self._waits_for_rank_0() else error
+
+    def await_verdict(self) -> None:
+        """Return when the other ranks have been told of the failure, or cannot be."""
+        if not self._asked:
+            self._await("verdict", Deadline(self._patience), keep=True)
 
     def ask_to_recover(self, address: Address, deadline: Deadline) -> None:
         self._line.send("recover", address=str(address), patience=deadline.left(1e9))
@@ -99,8 +107,13 @@ class Liaison:
     def leave(self, why: str | None) -> None:
         """Say goodbye. With a `why`, that is a failure for the other ranks."""
         self._leaving = True
-        self._line.send("goodbye", report=self._record.report(LEFT), why=why)
-        self._hung_up.wait(_GOODBYE_SECONDS)  # closing first could reset the connection, and lose the goodbye
+        # Apart, since the goodbye must arrive, and the report may be too long for a rank 0 that is not reading.
+        self._line.send("goodbye", turns=self._record.turns(), why=why)
+        if why is None:
+            self._line.send("report", _LAST_REPORT_SECONDS, report=self._record.report(LEFT))
+
+    def hang_up(self, deadline: Deadline) -> None:
+        deadline.wait(self._hung_up)  # closing first could reset the connection, and rank 0's hub may have more to say
         self._line.hang_up()
 
     def _await(self, say: str, deadline: Deadline, keep: bool = False) -> dict[str, Any] | None:
@@ -126,8 +139,11 @@ class Liaison:
             self._lose_hub()
 
     def _hear(self, say: str, **message: Any) -> None:
+        with self._heard:
+            self._answers[say] = {"say": say, **message}
+            self._heard.notify_all()
         match say:
-            case "inquire":
+            case "inquire" if not self._leaving:
                 self._line.send("report", report=self._record.report(self._activity()))
             case "left":
                 self._left[message["rank"]] = message["turns"]
@@ -135,9 +151,6 @@ class Liaison:
                 self._fail(self._error_of(Verdict(*message["verdict"])))
             case "ping":
                 self._line.send("here")
-        with self._heard:
-            self._answers[say] = {"say": say, **message}
-            self._heard.notify_all()
 
     def _lose_hub(self) -> None:
         self._line.close()
@@ -154,6 +167,9 @@ class Liaison:
             if self._is_stuck(stuck_at, stuck_at := self._waiting_at()) and self._waits_for_rank_0():
                 self._fail(self._judge_alone(PeerLostError("a call waits for a rank that has gone"), silent=[]))
                 return
+
+    def _activity(self) -> str:
+        return WAITING if self._record.pending else self._engine_activity()
 
     def _waiting_at(self) -> dict[str, int] | None:
         return self._record.turns() if self._activity() == WAITING else None

@@ -53,6 +53,7 @@ class Watchdog:
         # The shorter the timeout, the sooner other work between a span's calls could use it up.
         self._allowance = self._singles = int(1000 / max(self._timeout, 1))
         self.joinable: dict[int, Mark] = {}  # by stream
+        self.blind = False  # whether a call is in a graph whose replays we do not see
         self._spans: dict[_Span, None] = {}  # oldest first
         self._spare: list[tuple[int, int]] = []
         self._moved = 0.0  # when a span last ended
@@ -76,6 +77,8 @@ class Watchdog:
             self._singles -= 1
             if shared := self._singles < 0 and shareable and stream != PER_THREAD_STREAM:
                 self.joinable[stream] = mark  # before the next line: see `_look`
+        else:
+            self.blind = True
         self._spans[_Span(self._entries[-1], stream, owner, events, shared, time.monotonic())] = None
         return mark
 
@@ -89,6 +92,14 @@ class Watchdog:
             self.joinable.clear()
             for span in list(self._spans):
                 self._end(span)
+
+    def patience(self) -> float:
+        """Seconds to wait for a stream. While all calls are timed here, a long wait is for other work."""
+        with self._looking, self._gpu.entered():
+            for span in list(self._spans):
+                if span.shared and span.events and not self._gpu.capturing(span.stream):
+                    self.blind = self.blind or self._gpu.was_captured(span.events[1])
+        return self._timeout * (1 if self.blind else _QUEUED_TIMEOUTS)
 
     def activity(self) -> str:
         spans = list(self._spans)
@@ -138,6 +149,7 @@ class Watchdog:
                     # A captured call may have joined it, and to ask about that event would spoil the capture.
                     span.since, span.born = None, now
                 elif span.events is None or gpu.reached(span.events[1]):
+                    self.blind = self.blind or bool(span.shared and span.events and gpu.was_captured(span.events[1]))
                     self._end(span)
                 elif not gpu.reached(span.events[0]):
                     span.since = None

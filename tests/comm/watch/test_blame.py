@@ -78,6 +78,10 @@ def test_rank_with_an_error_of_its_own_is_at_fault_whoever_is_behind():
     )
 
 
+def test_rank_that_reports_trouble_and_then_falls_silent():
+    assert blame.judge(TIMEOUT, {1: report([], IDLE)}, [0]).ranks == [0]
+
+
 def test_replays_of_different_graphs_differ():
     assert judge(report(replay_of(sums(1, 2))), report(replay_of(sums(1, 2)))).ranks == []
     assert judge(report(replay_of(sums(1, 2))), report(replay_of(sums(2, 1)))).ranks == [1]

@@ -42,6 +42,17 @@ def test_any_difference_is_raised_on_all_ranks_and_nothing_runs(comm, xp):
         xp.expect(own.all_reduce(x), np.full(6, 3, "float32"))
 
 
+@pytest.mark.sizes(2)
+def test_mismatch_in_a_group_leaves_no_trace_on_any_of_its_communicators(comm, xp):
+    x, y = xp.put([1]), xp.put([1, 2])
+    with fresh(comm, check=True) as first, fresh(comm, check=True) as second:
+        with pytest.raises(pl.MismatchError), first.group(), second.group():
+            first.send(x, 1 - comm.rank)
+            second.all_reduce(y[comm.rank :])
+        assert first.history() == second.history() == []
+        xp.expect(second.all_reduce(first.all_reduce(x)), [4])
+
+
 @pytest.mark.sizes(1, 3)
 def test_calls_that_rightly_differ_pass(comm, xp):
     rank, size = comm.rank, comm.world_size

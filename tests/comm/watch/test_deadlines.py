@@ -1,5 +1,6 @@
 """What starts a clock and what does not, and how a failure reaches the program."""
 
+import ctypes
 import json
 import logging
 import math
@@ -39,7 +40,7 @@ def test_ranks_that_all_idle_or_compute_for_long_have_not_failed(comm):
 
             cupy.RawKernel(SPIN, "spin")((1,), (1,), (np.int64(2.5e9),))  # between two calls that are both enqueued
             own.all_reduce(x)
-            cupy.cuda.Device().synchronize()
+            own.synchronize()
         else:
             own.all_reduce(x)
         time.sleep(2 if comm.engine == "nccl" else 1)
@@ -111,12 +112,38 @@ def test_abort_from_another_thread_ends_a_wait_and_fails_the_peers(comm):
 def test_rank_at_the_end_of_a_chain_of_waits_is_the_one_named(comm):
     own, x = fresh(comm), ones(comm)
     if comm.rank < 2:
-        time.sleep(0.5 * comm.rank)
         with ends_with(pl.CollectiveTimeoutError, 8, [2], "rank 2 never arrived at rank 1's recv 0, recv of 4 float64"):
             own.recv(x, comm.rank + 1)
             own.synchronize()
     comm.barrier()
     own.close()
+
+
+@pytest.mark.sizes(3)
+@pytest.mark.parametrize("check", [False, True])
+def test_rank_that_has_closed_is_named_and_one_that_is_only_behind_is_not(comm, check):
+    own = fresh(comm, timeout=math.inf, check=check)
+    if comm.rank == 1:
+        own.close()
+    if comm.rank == 0:
+        with ends_with(pl.PeerLostError, 5, [1]):
+            own.all_reduce(ones(comm))
+            own.synchronize()
+    comm.barrier()
+    own.close()
+
+
+@pytest.mark.host
+@pytest.mark.sizes(3)
+def test_goodbyes_reach_a_rank_0_that_is_not_reading(comm):
+    with fresh(comm, timeout=30) as own:
+        for size in range(2000):  # a long record
+            own.broadcast(np.ones(size, "int8"))
+        own.barrier()
+        if comm.rank == 0:
+            ctypes.PyDLL(None).sleep(2)  # with the GIL held
+            time.sleep(0.6)
+            own.synchronize()
 
 
 def test_unwatched_communicator_has_no_record_and_keeps_its_own_deadlines(comm):

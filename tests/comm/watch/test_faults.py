@@ -160,3 +160,13 @@ def exit_on_failure(rank):
 def test_exit_policy_ends_busy_and_idle_ranks_alike(device, capfd):
     run_job(exit_on_failure, 3, device, lost=[1], status=1)
     assert capfd.readouterr().err.count("PeerLostError: rank 1 has died") == 2
+
+
+def be_late(comm):
+    time.sleep(600 * (comm.rank == 1))
+    comm.barrier()
+
+
+def test_spawn_names_the_late_rank_and_not_one_that_exited_over_it():
+    with ends_with(pl.CollectiveTimeoutError, 30, [1]):
+        pl.spawn(be_late, 3, device="cpu", timeout=2, on_failure="exit")

@@ -1,11 +1,14 @@
+import math
 import os
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.comm import meeting
 
 from ...jobs import ON_EACH_DEVICE, ends_with, fresh, run_job, short_timeout, until
 
@@ -47,6 +50,20 @@ def test_survivors_of_two_deaths_go_on_in_order(device):
 @ON_EACH_DEVICE
 def test_stopped_rank_is_left_out(device):
     assert run_job(recover_twice, 4, device, signal.SIGSTOP, lost=[1]) == {0: 3, 2: 3, 3: 3}
+
+
+def stop_in_recovery(rank):
+    comm = rank.join(timeout=math.inf)
+    comm.barrier()
+    if rank.number == 1:
+        with mock.patch.object(meeting, "meet", lambda *_: os.kill(os.getpid(), signal.SIGSTOP)):
+            comm.recover()
+    with ends_with(pl.CollectiveTimeoutError, 1 + 5, [1]):
+        comm.recover(timeout=1)
+
+
+def test_timeout_bounds_the_meeting_of_the_survivors_too():
+    assert run_job(stop_in_recovery, 2, "cpu", lost=[1]) == {0: None}
 
 
 def lose_rank_0(rank, number):

@@ -3,13 +3,16 @@
 import math
 import threading
 import time
+from unittest import mock
 
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.comm.watch import health
 
 from ...fakes import UID, Array, Stream
 from ...jobs import ends_with, until
+from ...programs import python
 from ..test_nccl_engine import END, OUT, START, STREAM, X, interface
 
 
@@ -109,6 +112,64 @@ def test_abort_from_another_thread_frees_only_after_the_call_has_returned(fake, 
     for thread in threads:
         thread.join()
     assert names(fake.calls()) == expected
+
+
+def test_no_communicator_of_a_group_is_freed_under_its_first_connection(fake):
+    first, second = fake.comm(timeout=0.2), fake.comm(timeout=0.2)
+    fake.set(FAKE_STALL=1)
+    with pytest.raises(pl.CollectiveTimeoutError), first.group(), second.group():
+        for _ in range(8):  # each takes a while to notice the abort
+            first.send(Array(X, (4,)), 0)
+        second.recv(Array(OUT, (4,)), 0)
+    second.close()
+    assert [name for name in names(fake.calls()) if name in ("Recv", "GroupEnd")] == ["Recv", "GroupEnd", "GroupEnd"]
+
+
+def test_kernels_are_stopped_only_after_the_failure_is_in_the_log(fake):
+    fake.comm()
+    seen = []
+    with mock.patch.object(health.log, "error", lambda *_: time.sleep(0.6) or seen.append(fake.calls())):
+        fake.set(FAKE_ASYNC_ERROR=6)
+        until(lambda: seen)
+    assert seen == [[]]
+    until(lambda: "CommAbort" in names(fake.calls()))
+
+
+@pytest.mark.parametrize("captured", [None, "ours", "plain", "plain, in a span"])
+def test_wait_for_other_work_is_long_unless_that_may_be_an_unseen_replay(fake, captured):
+    comm, x = fake.comm(timeout=0.15), Array(X, (4,))
+    if captured == "ours":
+        with pl.capture(comm):
+            comm.all_reduce(x)
+    elif captured:
+        with Stream(STREAM):
+            if "span" in captured:
+                comm._engine.watchdog._allowance = comm._engine.watchdog._singles = 0
+                comm.all_reduce(x)
+            comm._engine.gpu.begin_capture(STREAM)
+            comm.all_reduce(x)
+            comm._engine.gpu.end_capture(STREAM)
+    fake.set(FAKE_BUSY=1)
+    seconds = 1.5 if captured in (None, "ours") else 0.15
+    with ends_with(pl.CollectiveTimeoutError, seconds + 1, match=f"streams did not finish within {seconds} s"):
+        comm.synchronize()
+
+
+@pytest.mark.parametrize(("work", "status"), [("", 0), ("comm.all_reduce(x); time.sleep(1.5)", 1)])
+def test_exit_status_tells_of_garbage_and_not_of_other_work(fake_libraries, work, status):
+    program = f"""if True:
+        import ctypes, os, time, types
+        ctypes.CDLL({str(fake_libraries / "libcuda.so.1")!r})
+        import pynccl_lite as pl
+        x = types.SimpleNamespace(__cuda_array_interface__={interface(X, (4,)).__cuda_array_interface__})
+        comm = pl.Communicator(bytes(128), 0, 2, device=0, timeout=0.05)
+        os.environ["FAKE_BUSY"] = "1"
+        {work}
+        print("flushed", end="")
+    """
+    variables = {"PYNCCL_LITE_NCCL_PATH": fake_libraries / "new.so", "CUDA_VISIBLE_DEVICES": 0}
+    result = python("-c", program, env=variables, status=status)
+    assert (result.stdout, bool(result.stderr)) == ("flushed", bool(status))
 
 
 def test_init_or_split_that_fails_or_stalls_is_aborted(fake):
