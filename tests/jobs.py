@@ -21,7 +21,7 @@ JOB_SECONDS = 60
 
 def short_timeout(device):
     """Long enough to start in, while other ranks take turns on the same GPU."""
-    return 1 if device == "cpu" else 3
+    return 1 if device == "cpu" else 4
 
 
 class Rank:

@@ -44,7 +44,7 @@ class Dispatcher(State):
             known, out = self._take_care(known, x, out)
         if stream is None and (stream := self.stream) is None:
             current_stream = route.current_stream  # called as a method, it costs more
-            noted = (handle := current_stream()) in self._current
+            noted = (handle := current_stream()) in self._current or self._note_current(route, handle)
         else:
             noted = self._note_chosen(route, x, out, stream, handle := self.handle_of(stream, route.name))
         if not (noted and route.ready and self.plain):
@@ -114,10 +114,15 @@ class Dispatcher(State):
             raise ArgumentError(f"{route.name}: x {problem}") from None
         return Known(route, known.src, read_argument("out", out)[0]), out
 
+    def _note_current(self, route: Route, handle: int) -> bool:
+        if streams := self.plain and route.ready and self.engine.streams:
+            streams.note_current(handle)
+        return bool(streams)
+
     def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any, handle: int) -> bool:
         """Note a chosen stream as busy, unless the call must go the long way."""
         if handle == route.current_stream():
-            return handle in self._current
+            return handle in self._current or self._note_current(route, handle)
         streams, usual = self.engine.streams, self.plain and route.ready and route.allocate is None
         return bool(streams and usual and streams.keep_if_room(handle, (stream, x, out), route.nbytes))
 

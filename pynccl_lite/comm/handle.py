@@ -1,5 +1,6 @@
 """The life of one ncclComm_t: calls into it that may never return, stopping it, and freeing it."""
 
+import atexit
 import os
 import threading
 import time
@@ -12,10 +13,21 @@ from ..cluster.deadline import Deadline
 from ..cuda import Gpu
 from ..errors import ClosedError, CollectiveTimeoutError, Error
 from ..nccl import Library, Result
+from .exiting import leave_abruptly
 
 # From here on, an abort inside a group stops the kernels and the waits at once, and frees only when the group ends.
 # ncclCommRevoke would not do: it lowers its flag again, and whatever is replayed after that hangs.
 _DEFERS_FREEING_SINCE = 22203
+
+_unfreed: "set[Handle]" = set()
+os.register_at_fork(after_in_child=_unfreed.clear)
+
+
+@atexit.register  # on import, so that it runs after the communicators have been closed
+def _spare_the_teardown() -> None:
+    """A thread that is still inside NCCL crashes if NCCL's and CUDA's exit hooks run beside it."""
+    if _unfreed:
+        leave_abruptly()
 
 
 class Owner(Protocol):
@@ -39,6 +51,7 @@ class Handle:
         self._users: set[object] = set()
         self._aborting = False
         self._ending, self._released = threading.Event(), threading.Event()
+        _unfreed.add(self)
         # Started now, since Python starts no thread once it is exiting.
         threading.Thread(target=self._end, name="pynccl_lite teardown", daemon=True).start()
 
@@ -105,6 +118,7 @@ class Handle:
             if self.owner:
                 self.owner.after_free()
         self.owner = None
+        _unfreed.discard(self)
         self.freed.set()
 
     def _destroy(self) -> None:

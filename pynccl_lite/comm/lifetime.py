@@ -1,7 +1,6 @@
 """Ending a communicator: on request, when the interpreter exits, and in a forked child."""
 
 import atexit
-import ctypes
 import os
 import sys
 import weakref
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..cluster.deadline import Deadline
 from ..errors import ArgumentError, Error
+from .exiting import leave_abruptly
 from .state import State
 from .watch.health import log
 from .watch.record import IDLE
@@ -121,9 +121,7 @@ def _exit_all() -> None:
         each._engine.await_freed(deadline)
     if any(each._owes_warning() for each in ending):
         log.error("pynccl_lite: the exit status is 1, since the program may have used garbage and never learnt of it")
-        # Python's exit hooks cannot set the status, and os._exit would skip the flushing of files. C's come last.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+        leave_abruptly(1)
 
 
 def _hook_exit() -> None:

@@ -14,7 +14,7 @@ from ..jobs import ON_EACH_DEVICE, fresh, until
 from ..programs import finish, free_port, script, start
 
 ENDING = """
-    import os, signal, sys, time
+    import contextlib, os, signal, sys, time
     import pynccl_lite as pl
 
     device, how = sys.argv[1:]
@@ -38,6 +38,12 @@ ENDING = """
         sys.exit()
     if "stuck" in how and device == "cuda":
         comm.all_reduce(x)
+    if "backlog" in how:
+        with contextlib.suppress(pl.PeerLostError):
+            while True:
+                comm.all_reduce(x)
+        print(time.monotonic(), flush=True)
+        sys.exit()
     (group := comm.group()).__enter__()
     comm.all_reduce(x)
     print(time.monotonic(), flush=True)
@@ -55,7 +61,9 @@ ENDING = """
 
 
 @ON_EACH_DEVICE
-@pytest.mark.parametrize("how", ["exit", "crash", "close stopped", "close stuck dead", "exit stuck stopped"])
+@pytest.mark.parametrize(
+    "how", ["exit", "crash", "close stopped", "close stuck dead", "exit stuck stopped", "exit backlog dead"]
+)
 def test_end_comes_in_time_with_live_graphs_and_an_open_group(tmp_path, device, how):
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     program = script(tmp_path, ENDING)

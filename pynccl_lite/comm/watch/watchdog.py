@@ -51,7 +51,7 @@ class Watchdog:
         self._timeout = health.options.timeout
         self._tick = min(_LOOK_SECONDS, max(self._timeout / 4, 0.01))
         # The shorter the timeout, the sooner other work between a span's calls could use it up.
-        self._allowance = self._singles = int(1000 / max(self._timeout, 1))
+        self._allowance = self._singles = int(500 / max(self._timeout, 0.5))
         self.joinable: dict[int, Mark] = {}  # by stream
         self.blind = False  # whether a call is in a graph whose replays we do not see
         self._spans: dict[_Span, None] = {}  # oldest first

@@ -172,6 +172,27 @@ def test_exit_status_tells_of_garbage_and_not_of_other_work(fake_libraries, work
     assert (result.stdout, bool(result.stderr)) == ("flushed", bool(status))
 
 
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_exit_hooks_of_c_are_skipped_only_while_nccl_is_still_busy(fake_libraries, stuck):
+    program = f"""if True:
+        import ctypes, os, sys, threading, time, types
+        ctypes.CDLL({str(fake_libraries / "libcuda.so.1")!r})
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"hook")), None)
+        import pynccl_lite as pl
+        comm = pl.Communicator(bytes(128), 0, 2, device=0)
+        os.environ["FAKE_STALL"] = "{stuck}"
+        x = types.SimpleNamespace(__cuda_array_interface__={interface(X, (4,)).__cuda_array_interface__})
+        threading.Thread(target=comm.recv, args=(x, 1), daemon=True).start()
+        time.sleep(0.2)
+        libc.puts(b"buffered")
+        sys.exit(7)
+    """
+    variables = {"PYNCCL_LITE_NCCL_PATH": fake_libraries / "old.so", "CUDA_VISIBLE_DEVICES": 0}
+    assert python("-c", program, env=variables, status=7).stdout == "buffered\n" + "hook\n" * (1 - stuck)
+
+
 def test_init_or_split_that_fails_or_stalls_is_aborted(fake):
     def ending():
         seen = []
