@@ -23,11 +23,13 @@ def meeting_seconds(ranks):
     """Each rank is a thread, with a real connection."""
     listener, deadline = listen(Address(LOOPBACK, 0)), Deadline(60)
     address, card, start = Address(*listener.getsockname()), {"gpu": "0" * 32}, time.perf_counter()
+
+    def meet(rank):
+        venue = address if rank else listener
+        rendezvous.meet(venue, rank, ranks, card, lambda _: {"id": "0" * 256}, b"", deadline).close()
+
     with ThreadPoolExecutor(ranks) as threads:
-        joins = [threads.submit(rendezvous.host, listener, ranks, card, lambda _: {"id": "0" * 256}, deadline)]
-        joins += [threads.submit(rendezvous.join, address, rank, ranks, card, deadline) for rank in range(1, ranks)]
-        for join in joins:
-            join.result()
+        list(threads.map(meet, range(ranks)))
     return time.perf_counter() - start
 
 

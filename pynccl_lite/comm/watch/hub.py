@@ -112,7 +112,7 @@ class Hub:
 
     def _inquire(self, trouble: Trouble) -> None:
         if not (self._inquiry or self._verdict):
-            self._inquiry = trouble, Deadline(INQUIRY_SECONDS)
+            self._inquiry = trouble, Deadline(INQUIRY_SECONDS + self._world_size / 500)
             self._tell("inquire")
 
     def _judge(self) -> None:

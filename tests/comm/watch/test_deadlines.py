@@ -20,6 +20,7 @@ import pynccl_lite as pl
 from ...jobs import ends_with, fresh, short_timeout, until
 
 pytestmark = pytest.mark.sizes(2)
+DRAIN_SECONDS = 0.03  # that a stopped kernel spins before it looks at NCCL's abort flag
 SPIN = """extern "C" __global__ void spin(long long nanoseconds) {
   unsigned long long start, now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
@@ -193,7 +194,7 @@ def test_backlog_of_stuck_calls_drains(comm):
     own.all_reduce(x)
     comm.barrier()
     if comm.rank == 0:
-        with ends_with(pl.CollectiveTimeoutError, 1.5 + 5, [1]):
+        with ends_with(pl.CollectiveTimeoutError, 1.5 + 5 + 100 * DRAIN_SECONDS, [1]):
             for _ in range(100):
                 own.all_reduce(x)
             cupy.cuda.Device().synchronize()
