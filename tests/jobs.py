@@ -62,7 +62,7 @@ def _be_rank(function, rank, port, pipe, args):
         pipe.send((False, traceback.format_exc()))
 
 
-def run_job(function, size, device, *args, lost=(), status=0):
+def run_job(function, size, device, *args, lost=(), status=0, seconds=JOB_SECONDS):
     """Run function(rank, *args) on each rank. All but the `lost` must end by themselves; return their results."""
     context, port = multiprocessing.get_context("spawn"), free_port()
     gate, pipes = context.Barrier(size), [context.Pipe() for _ in range(size)]
@@ -72,7 +72,7 @@ def run_job(function, size, device, *args, lost=(), status=0):
     ]
     for process in processes:
         process.start()
-    end, results, problems = time.monotonic() + JOB_SECONDS, {}, []
+    end, results, problems = time.monotonic() + seconds, {}, []
     try:
         for number in sorted(set(range(size)) - set(lost)):
             processes[number].join(max(0, end - time.monotonic()))

@@ -7,7 +7,8 @@ A call passes through `arrays` (pointer and layout), `plans` (checks, and the st
 
 from .communicator import Communicator, unique_id
 from .graphs import Graph, capture
+from .mesh import Mesh
 from .registration import Registration
 from .start import connect, init, spawn
 
-__all__ = ["Communicator", "Graph", "Registration", "capture", "connect", "init", "spawn", "unique_id"]
+__all__ = ["Communicator", "Graph", "Mesh", "Registration", "capture", "connect", "init", "spawn", "unique_id"]

@@ -88,7 +88,8 @@ class Lifetime:
     def _owes_warning(self) -> bool:
         """Whether the program may have read garbage, and has not been told."""
         health = self._state.health
-        return isinstance(health.failure, Error) and self._engine.spoilt and not health.told
+        told = any(each.told for each in (health, *health.relatives))
+        return isinstance(health.failure, Error) and self._engine.spoilt and not told
 
     def _exit(self, deadline: Deadline) -> None:
         engine, why = self._engine, None

@@ -1,5 +1,6 @@
 """Whether a communicator has failed, and what is done when it does."""
 
+import copy
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 from ...cluster import processes
 from ...cluster.deadline import Deadline
 from ...cluster.rendezvous import Meeting
-from ...errors import Error
+from ...errors import Error, RankError
 from ..options import Options
 from .liaison import Liaison
 from .record import WAITING, Record
@@ -37,6 +38,7 @@ class Health:
         self.options = options
         self.failure: BaseException | None = None
         self.told = False  # whether the program has been given the failure
+        self.relatives: Sequence[Health] = ()  # those of its mesh: to be told by one is to be told by all
         self.ended = False
         self.activity: Callable[[], str] = lambda: WAITING
         self.record = Record() if options.watch else None
@@ -63,6 +65,21 @@ class Health:
             self._listeners.insert(0, listener)
             if self.failure is not None:
                 listener()
+
+    def follow(self, leader: "Health", members: Sequence[int]) -> None:
+        """Fail when the leader does. `members` are this communicator's ranks, as the leader counts them."""
+
+        def fail_too() -> None:
+            assert leader.failure
+            failure = leader.failure
+            if isinstance(failure, Error):
+                failure = copy.copy(failure)
+                failure.args = (f"its mesh has failed. Counting ranks in the whole mesh: {failure}",)
+            if isinstance(failure, RankError):
+                failure.ranks = [rank for rank, member in enumerate(members) if member in failure.ranks]
+            self.fail(failure)
+
+        leader.when_failed(fail_too)
 
     def blame(self, error: Error) -> BaseException:
         """Fail, and return the failure: an earlier one, or this with the ranks at fault found out."""
