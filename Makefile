@@ -8,9 +8,9 @@ endif
 # With a GPU: CuPy and NCCL for the driver's CUDA version. Without: NCCL alone, whose header the tests read.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/cu\1/p' | head -n 1)
 ifneq ($(CUDA),)
-INSTALL := '.[dev,$(CUDA)]'
+INSTALL := '.[dev,hf,plot,$(CUDA)]'
 else
-INSTALL := '.[dev]' nvidia-nccl-cu13
+INSTALL := '.[dev,hf,plot]' nvidia-nccl-cu13
 endif
 
 .PHONY: bench test lint

@@ -12,7 +12,8 @@ setup(
         "cu12": ["cupy-cuda12x", "nvidia-nccl-cu12>=2.18"],
         "cu13": ["cupy-cuda13x", "nvidia-nccl-cu13"],
         "plot": ["matplotlib"],
-        "dev": ["hypothesis", "import-linter", "matplotlib", "mypy", "pytest", "pytest-timeout", "ruff"],
+        "hf": ["transformers>=5.17"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff"],
     },
     entry_points={"console_scripts": ["pynccl-lite = pynccl_lite.cli:main"]},
 )

@@ -1,8 +1,10 @@
 """The public face of a communicator."""
 
+import itertools
 import json
 import numbers
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -29,6 +31,10 @@ _DATA_CALLS = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather"),
     *("reduce_scatter", "scatter", "all_to_all", "send", "recv"),
 )
+
+# A compiled graph can hold a string, but no communicator.
+by_key: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
+_keys = map(str, itertools.count())
 
 
 def unique_id() -> bytes:
@@ -82,6 +88,8 @@ class Communicator:
         self._engine = engine
         self._dispatcher = Dispatcher(engine)
         self._lifetime = Lifetime(self._dispatcher)
+        self._key = next(_keys)
+        by_key[self._key] = self
         engine.health.activity = engine.activity
 
     def __repr__(self) -> str:
