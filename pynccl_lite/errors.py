@@ -11,6 +11,10 @@ class ArgumentError(Error, ValueError):
     """A call was refused before anything was enqueued. The communicator stays usable."""
 
 
+class DeviceError(ArgumentError, AssertionError):
+    """An array is on another device. Callers of the drop-in classes know that as an AssertionError."""
+
+
 class DisabledError(Error):
     """A call was made while `change_state(enable=False)` was in force."""
 

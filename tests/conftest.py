@@ -17,7 +17,7 @@ from . import fakes
 from .arrays import Arrays
 from .pool import Pool
 
-os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_RAS_ENABLE"] = "0"
 for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "RANK", "WORLD_SIZE", "LOCAL_RANK", "PYNCCL_LITE_TOKEN"):
     os.environ.pop(name, None)

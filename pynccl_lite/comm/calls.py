@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, DeviceError
 from .arrays import ANY_GPU, Buffer, Foreign, Kind, Layout, Shape, Unusable, may_be_lazy, read
 from .device import HOST, device_at
 from .engine import Aim, Engine, Launch, Work
@@ -129,7 +129,7 @@ def buffer_on(name: str, layout: Layout | None, device: int) -> Buffer | None:
         raise ArgumentError(f"{name} {problem}") from None
     if buffer.device != device and not (buffer.device == ANY_GPU and device != HOST):
         actual = "a GPU" if buffer.device == ANY_GPU else device_at(buffer.device)
-        raise ArgumentError(f"{name} is on {actual}, expected {device_at(device)} (the communicator's device)")
+        raise DeviceError(f"{name} is on {actual}, expected {device_at(device)} (the communicator's device)")
     return buffer
 
 

@@ -90,7 +90,7 @@ class Dispatcher(State):
                 if constant:
                     _remember(self._routes, alike, route)
         except ArgumentError as error:
-            raise ArgumentError(f"{planner.__name__}: {error}") from None
+            raise type(error)(f"{planner.__name__}: {error}") from None
         if out is not None and route.low < dst - src < route.high and dst - src != route.in_place:
             raise overlap_error(route, dst - src)
         known, self._tensor = Known(route, src, dst), getattr(sys.modules.get("torch"), "Tensor", None)

@@ -147,7 +147,7 @@ def _starting(health: Health) -> Iterator[Health]:
 
 def _library_for(options: Options) -> Library:
     """Refuse what it cannot do, before any other rank is involved."""
-    library = Library()
+    library = Library(options.library)
     library.config(**options.config)
     if options.nvtx:
         nvtx.functions()

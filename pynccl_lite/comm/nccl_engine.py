@@ -29,6 +29,12 @@ _NOTICE_SECONDS = 0.2
 _FREEING_SECONDS = 1.0
 
 
+class Registered(c_void_p):
+    """NCCL's handle of registered memory. It may be null, so it is a key by identity."""
+
+    __hash__ = object.__hash__
+
+
 class NcclEngine(Engine):
     name = "nccl"
     streams: Streams
@@ -238,9 +244,9 @@ class NcclEngine(Engine):
         self.library.require(abi.SIGNATURES[function].since, "a window" if symmetric else "it", ArgumentError)
 
     def register(self, array: object, address: int, nbytes: int, symmetric: bool) -> object:
-        library, handle, cell, deadline = self.library, self._handle, c_void_p(), self.health.deadline()
+        library, handle, cell, deadline = self.library, self._handle, Registered(), self.health.deadline()
         undo = library.ncclCommWindowDeregister if symmetric else library.ncclCommDeregister
-        self._registered[key := object()] = array, lambda: cell and undo(handle.cell, cell)
+        self._registered[cell] = array, lambda: cell and undo(handle.cell, cell)
 
         def register() -> None:
             if symmetric:
@@ -250,7 +256,7 @@ class NcclEngine(Engine):
                 library.ncclCommRegister(handle.cell, address, nbytes, cell)
 
         self.connect(register, "register", deadline)
-        return key
+        return cell
 
     def deregister(self, key: object) -> None:
         self._handle.aside(self._registered[key][1], self.health.deadline(), "close")

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     watch: bool
     nvtx: bool
     config: dict[str, int | str]  # by NCCL's names
+    library: str | None = None  # the path of a libnccl, other than the one that would be found
 
 
 def checked_options(

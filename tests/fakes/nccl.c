@@ -37,8 +37,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
   *comm = new_comm(rank, size);
   int result = RECORD("%d 0x1%s %d %u %d", size, hex, rank, config->magic, config->blocking);
   record("config", "%d %d %zu", config->minCTAs, config->maxCTAs, config->commName ? strlen(config->commName) : 0);
+  record("policy", "%d", config->CTAPolicy);
   stall("FAKE_STALL_INIT", *comm);
   return result;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank) {
+  *comm = new_comm(rank, size);
+  return RECORD("%d %d %d", size, id.internal[127] & 255, rank);
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config) {
@@ -65,6 +71,10 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *x, size_t size, ncclW
   return RECORD("%lu %zu %d", N(x), size, flags);
 }
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) { return RECORD("%lu", N(window)); }
+#endif
+#if VERSION >= 22809 /* later in NCCL itself */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags) { return RECORD("%lu %d", N(comm), flags); }
+ncclResult_t ncclCommResume(ncclComm_t comm) { return RECORD("%lu", N(comm)); }
 #endif
 ncclResult_t ncclGroupStart() { return RECORD(""); }
 ncclResult_t ncclGroupEnd() { return RECORD(""); }

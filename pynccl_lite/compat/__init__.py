@@ -1,0 +1,15 @@
+"""Other projects' pynccl APIs, over our communicator: `aphrodite`, `vllm` and `sglang`.
+
+The three differ in ways that no argument shows, such as whether `all_reduce` works in place, so each has its own class.
+"""
+
+import importlib
+from types import ModuleType
+
+__all__ = ["aphrodite", "sglang", "vllm"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f".{name}", __name__)

@@ -1,0 +1,75 @@
+"""From another project's group of processes to a communicator of ours."""
+
+import importlib
+import os
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..cluster.address import LOOPBACK, Address, listen
+from ..comm import Communicator, meeting
+from ..comm.communicator import checked_place
+from ..comm.device import HOST
+from ..comm.options import Options
+from ..errors import ArgumentError, MismatchError
+from ..nccl import UniqueId
+from ..nccl.abi import UNIQUE_ID_BYTES
+
+_ON_THE_HOST = b"pynccl_lite host engine "  # begins what stands in for an id on the CPU
+
+
+class Peers:
+    """A torch group, None for the default one, or any object with `rank`, `world_size` and `broadcast_obj`."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._is_torch = group, not hasattr(group, "broadcast_obj")
+        if not self._is_torch:
+            self.rank, self.size = checked_place(getattr(group, "rank", None), getattr(group, "world_size", None))
+            return
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ArgumentError("this process is no member of the group")
+        if not (dist.is_initialized() and (group is None or isinstance(group, dist.ProcessGroup))):
+            raise ArgumentError(
+                f"group is {group!r}, expected a group of an initialised torch.distributed, "
+                "or an object with rank, world_size and broadcast_obj"
+            )
+        if dist.get_backend(group) == "nccl":
+            raise ArgumentError("group has the backend nccl, expected one that can carry the id on the CPU, like gloo")
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def share(self, uid: bytes) -> bytes:
+        """Rank 0's 128 bytes. They travel as in the originals, so a peer may be one."""
+        if self._is_torch:
+            tensor = torch.frombuffer(bytearray(uid), dtype=torch.uint8)
+            dist.broadcast(tensor, group=self._group, group_src=0)
+            return tensor.numpy().tobytes()
+        return bytes(self._group.broadcast_obj(self._as_its_workers_expect(uid), src=0))
+
+    def _as_its_workers_expect(self, uid: bytes) -> object:
+        """The workers behind vLLM's or SGLang's own kind of group take an id only in their own structure."""
+        if (module := type(self._group).__module__) in ("vllm.distributed.utils", "sglang.srt.distributed.utils"):
+            with suppress(ImportError):  # then its workers have no such structure either
+                wrapper = importlib.import_module(f"{module.removesuffix('utils')}device_communicators.pynccl_wrapper")
+                return wrapper.ncclUniqueId.from_buffer_copy(uid)
+        return uid
+
+
+def join_by_id(uid: bytes, rank: int, size: int, index: int, options: Options) -> Communicator:
+    if uid.startswith(_ON_THE_HOST):
+        raise MismatchError(f"rank 0 is on the CPU and rank {rank} on a GPU, expected both on one kind", [0])
+    return Communicator._over(meeting.join(UniqueId.from_bytes(uid), rank, size, index, options))
+
+
+def join_on_the_host(peers: Peers, options: Options) -> Communicator:
+    """The host engine needs a rendezvous. Its port and a secret travel in the id's place."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(Address(LOOPBACK, 0))) if peers.rank == 0 else None
+        port = listener.getsockname()[1].to_bytes(2, "big") if listener else b""
+        ticket = peers.share((_ON_THE_HOST + port + os.urandom(UNIQUE_ID_BYTES))[:UNIQUE_ID_BYTES])
+        if not ticket.startswith(_ON_THE_HOST):
+            raise MismatchError(f"rank 0 is on a GPU and rank {peers.rank} on the CPU, expected both on one kind", [0])
+        venue = listener or Address(LOOPBACK, int.from_bytes(ticket.removeprefix(_ON_THE_HOST)[:2], "big"))
+        engine = meeting.meet(lambda _: venue, peers.rank, peers.size, HOST, options, ticket, options.timeout)
+    return Communicator._over(engine)
