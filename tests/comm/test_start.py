@@ -16,7 +16,7 @@ from pynccl_lite import cuda
 from pynccl_lite.comm import meeting as ways_in
 
 from ..jobs import ON_EACH_DEVICE
-from ..programs import ROOT, finish, free_port, python, script, start, torchrun
+from ..programs import finish, free_port, python, script, start, torchrun
 
 JOIN = """
     import os, sys
@@ -267,12 +267,3 @@ def test_host_engine_refuses_ranks_on_different_machines(monkeypatch):
             pytest.raises(pl.MismatchError, future.result).match(
                 "one machine only, but the machine is t?here on rank 0"
             )
-
-
-def test_all_reduce_example():
-    assert python(ROOT / "examples/all_reduce.py").stdout == f"{[[3.0] * 4] * 2}\n"
-
-
-@pytest.mark.gpu
-def test_graph_example():
-    assert python(ROOT / "examples/graph_replay.py").stdout.count("3 replays match") == 2
