@@ -24,8 +24,13 @@ DROP_INS = {"aphrodite.all_reduce(x)": CORE, "sglang.all_reduce(x)": CORE, "vllm
 DROP_INS["vllm.all_reduce(x)"] = CORE_APART  # it allocates its result
 CALLS, STEPS = 10, 32
 LLAMA = {  # the shape of Llama 3.2 1B
-    "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
 }
 
 
@@ -81,6 +86,8 @@ def weight_sync_times(comm, width, rounds):
     tensors = mixed_tensors(width, comm.device)
     dense = [x if x.is_contiguous() else x.t() for x in tensors.values()]  # both ranks have one layout: no copies
 
+    flat = torch.empty(sum(x.nbytes for x in dense), dtype=torch.uint8, device=comm.device)
+
     def one_by_one():
         for x in dense:
             dist.broadcast(x, 0)
@@ -88,8 +95,9 @@ def weight_sync_times(comm, width, rounds):
     contenders = {
         "ours": lambda: until_done(lambda: pl.broadcast_weights(tensors, comm)),
         "torch": lambda: until_done(one_by_one),
+        "floor": lambda: until_done(lambda: comm.broadcast(flat)),
     }
-    return sum(x.nbytes for x in dense), medians(comm, contenders, rounds)
+    return len(flat), medians(comm, contenders, rounds)
 
 
 def with_torch_collectives(model):
@@ -153,7 +161,7 @@ def measure(comm, folder, rounds, widths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--widths", type=int, nargs="+", default=[128, 256, 1024], help="of the synced layers")
+    parser.add_argument("--widths", type=int, nargs="+", default=[32, 128, 256, 1024], help="of the synced layers")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     shared = torch.cuda.device_count() < 2
@@ -173,11 +181,14 @@ def main():
     for name, seconds in decoding.items():
         print(f"| {name} | {seconds * 1e3:.2f} | {decoding['torch.distributed, eager'] / seconds:.2f} |")
 
-    print("\n| 300 tensors at 2 ranks, MiB | ours, ms | a broadcast each, ms | ratio (target: at least 3) |")
-    print("|--:|--:|--:|--:|")
+    print(
+        "\n| 300 tensors at 2 ranks, MiB | a broadcast each, ms | ours, ms | ratio (target: at least 3) | floor, ms |"
+    )
+    print("|--:|--:|--:|--:|--:|")
     for (nbytes, first), (_, second) in zip(both[0][1], both[1][1], strict=True):
-        ours, theirs = (max(first[name], second[name]) for name in ("ours", "torch"))  # of the slower rank
-        print(f"| {nbytes / 2**20:.0f} | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {theirs / ours:.2f} |")
+        theirs, ours, floor = (1e3 * max(first[name], second[name]) for name in ("torch", "ours", "floor"))
+        print(f"| {nbytes / 2**20:.1f} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f} | {floor:.1f} |")
+    print("\nThe times are the slower rank's. The floor is one bare broadcast of as many bytes.")
 
 
 if __name__ == "__main__":

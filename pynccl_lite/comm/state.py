@@ -130,6 +130,13 @@ class State:
         finally:
             self.engine.waiting = False
 
+    def all_say(self, doing: str, word: str) -> bool:
+        """A barrier that tells whether all ranks came with the same word. The rendezvous is quicker than a kernel."""
+        with self.waiting(doing, About(doing)) as deadline:
+            if liaison := self.health.liaison:
+                return liaison.check(About(doing, op=word), deadline) is None
+            return len(set(self.engine.all_gather_bytes(word.encode()))) == 1
+
     def _enter(self, *calls: About) -> None:
         if record := self.health.record:
             for call in calls:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
+from torch.distributed import ReduceOp
 
 from ..cluster.deadline import DEFAULT_TIMEOUT
 from ..comm import Communicator
@@ -19,6 +20,8 @@ from ..errors import ArgumentError, DisabledError, Error
 from ..nccl.abi import UNIQUE_ID_BYTES
 from .joining import Peers, join_by_id, join_on_the_host
 from .library import NCCLLibrary, ncclComm_t, ncclUniqueId
+
+SUM = ReduceOp.SUM  # each `all_reduce` spells it out, since looking an op up is a tenth of a call
 
 Device = int | str | torch.device
 

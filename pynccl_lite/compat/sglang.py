@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from ..nccl import abi
 from . import library
-from .dropin import Device, LaterDropIn
+from .dropin import SUM, Device, LaterDropIn
 from .library import (
     buffer_type,
     cudaStream_t,
@@ -65,19 +64,19 @@ class PyNcclCommunicator(LaterDropIn):
         """Enable or disable it for a block. None enables it if it is available."""
         return self._enabled(enable)
 
-    def all_reduce(self, tensor: Tensor, op: object = ReduceOp.SUM) -> None:
+    def all_reduce(self, tensor: Tensor, op: object = SUM) -> None:
         if self.disabled:
             return self._skip("all_reduce")
-        self._core.all_reduce(tensor, op=op)
+        self._core.all_reduce(tensor, op="sum" if op is SUM else op)
 
     def outplace_all_reduce(
-        self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = ReduceOp.SUM
+        self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM
     ) -> Tensor | None:
         if self.disabled:
             self._skip("outplace_all_reduce")
             return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        return self._core.all_reduce(in_tensor, op=op, out=out)
+        return self._core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out)
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int] | None = None) -> None:
         if self.disabled:
@@ -85,7 +84,7 @@ class PyNcclCommunicator(LaterDropIn):
         self._core.all_gather(input_tensor, out=output_tensor, sizes=sizes)
 
     def reduce_scatter(
-        self, output_tensor: Tensor, input_tensor: Tensor, op: object = ReduceOp.SUM, sizes: Sequence[int] | None = None
+        self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, sizes: Sequence[int] | None = None
     ) -> None:
         if self.disabled:
             return self._skip("reduce_scatter")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp, irecv, isend
+from torch.distributed import irecv, isend
 
 from ..cluster.deadline import DEFAULT_TIMEOUT
 from ..comm import Communicator
@@ -20,7 +20,7 @@ from ..comm.options import OnFailure
 from ..errors import ArgumentError, Error
 from ..nccl import UniqueId
 from . import library
-from .dropin import Device, LaterDropIn, Refusal
+from .dropin import SUM, Device, LaterDropIn, Refusal
 from .joining import Peers, join_by_id
 from .library import (
     buffer_type,
@@ -100,13 +100,14 @@ class PyNcclCommunicator(LaterDropIn):
     # Data. Sizes count rows.
 
     def all_reduce(
-        self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = ReduceOp.SUM, stream: Any = None
+        self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM, stream: Any = None
     ) -> Tensor | None:
         if self.disabled:
             self._skip("all_reduce")
             return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        return self._on(stream).all_reduce(in_tensor, op=op, out=out, stream=stream)
+        core = self._on(stream) if self._bound else self._core
+        return core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out, stream=stream)
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, stream: Any = None) -> None:
         if self.disabled:
@@ -120,15 +121,13 @@ class PyNcclCommunicator(LaterDropIn):
             return self._skip("all_gatherv")
         self._on(stream).all_gather(input_tensor, out=output_tensor, sizes=sizes, stream=stream)
 
-    def reduce_scatter(
-        self, output_tensor: Tensor, input_tensor: Tensor, op: object = ReduceOp.SUM, stream: Any = None
-    ) -> None:
+    def reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, stream: Any = None) -> None:
         if self.disabled:
             return self._skip("reduce_scatter")
         self._on(stream).reduce_scatter(self._in_equal_parts(input_tensor), op=op, out=output_tensor, stream=stream)
 
     def reduce_scatterv(
-        self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], op: object = ReduceOp.SUM,
+        self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], op: object = SUM,
         stream: Any = None,
     ) -> None:  # fmt: skip
         if self.disabled:
@@ -136,7 +135,7 @@ class PyNcclCommunicator(LaterDropIn):
         self._on(stream).reduce_scatter(input_tensor, op=op, out=output_tensor, sizes=sizes, stream=stream)
 
     def reduce(
-        self, output_tensor: Tensor, input_tensor: Tensor, root: int, op: object = ReduceOp.SUM, stream: Any = None
+        self, output_tensor: Tensor, input_tensor: Tensor, root: int, op: object = SUM, stream: Any = None
     ) -> None:
         if self.disabled:
             return self._skip("reduce")

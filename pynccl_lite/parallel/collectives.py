@@ -3,7 +3,6 @@
 The gradient is that of the sum of all ranks' losses, so a backward pass makes collectives too, and all must run it.
 """
 
-
 import torch
 from torch import Tensor
 

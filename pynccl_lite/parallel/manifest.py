@@ -1,7 +1,7 @@
 """What each side of a weight sync holds, and whether they fit."""
 
+import functools
 import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..comm import Communicator
 from ..errors import ArgumentError, MismatchError
+from .packing import Specs, as_copyable
 from .shares import Share, shares_of
 
 _COMPILED = "_orig_mod."  # what torch.compile puts in a module's names
@@ -17,81 +18,90 @@ _MOST_SHOWN = 8
 
 
 class Manifest:
-    """A rank's tensors, in order of name."""
+    """A rank's tensors. Every sync makes one anew, so it asks each tensor as little as it can."""
 
     def __init__(self, weights: object, *, receiving: bool) -> None:
         self.shares: dict[str, Share] = {}
         if isinstance(weights, nn.Module):
             self.shares = {name.replace(_COMPILED, ""): share for name, share in shares_of(weights).items()}
             weights = _state_of(weights, receiving)
-        if not isinstance(weights, Mapping):
+        if not (isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)):
             raise ArgumentError(f"got a {type(weights).__name__}, expected a module or a mapping of names to tensors")
-        for name, x in weights.items():
-            _check(name, x, receiving)
-        self.tensors: dict[str, Tensor] = dict(sorted((name.replace(_COMPILED, ""), x) for name, x in weights.items()))
+        renamed = {name.replace(_COMPILED, ""): x for name, x in weights.items()}
+        self.tensors: dict[str, Tensor] = {name: renamed[name] for name in sorted(renamed)}
         self.ties: dict[str, str] = {}  # for each name whose tensor is that of an earlier one, the first such
         first: dict[object, str] = {}
         for name, x in self.tensors.items():
-            view = x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()
-            if x.numel() and first.setdefault(view, name) != name:
+            if (view := _checked_view(name, x, receiving)) and first.setdefault(view, name) != name:
                 self.ties[name] = first[view]
 
-    def whole(self) -> dict[str, str]:
-        """Each tensor as it was before any tensor-parallel split."""
-        shapes = {name: share.shape for name, share in self.shares.items()}
-        return {name: f"{x.dtype} {tuple(shapes.get(name, x.shape))}" for name, x in self.tensors.items()}
+    def specs(self, *, whole: bool = True) -> Specs:
+        """With `whole`, as they were before any tensor-parallel split."""
+        shapes = {name: share.shape for name, share in self.shares.items() if whole}
+        return tuple([(name, x.dtype, shapes.get(name) or x.shape) for name, x in self.tensors.items()])
 
 
 def _state_of(model: nn.Module, receiving: bool) -> Mapping[str, Any]:
     state = model.state_dict(keep_vars=True)
-    own = set(map(id, (*model.parameters(), *model.buffers()))) if receiving else set()
-    for name, x in state.items() if receiving else ():
-        if id(x) not in own:
+    if receiving:
+        own = set(map(id, (*model.parameters(), *model.buffers())))
+        if name := next((name for name, x in state.items() if id(x) not in own), None):
             raise ArgumentError(f"{name} is no parameter or buffer, so it cannot be written in place; pass a mapping")
     return state
 
 
-def _check(name: object, x: object, receiving: bool) -> None:
-    if not (isinstance(name, str) and isinstance(x, Tensor)):
-        raise ArgumentError(f"{name!r} is a {type(x).__name__}, expected a string for a name and a torch tensor")
-    if x.layout != torch.strided or x.is_quantized or x.is_nested or type(x.data) is not Tensor:
-        raise ArgumentError(f"{name} is sparse, nested, quantized or of a subclass, expected a plain dense tensor")
-    if x.is_meta or (x.numel() and not x.untyped_storage().nbytes()):
+def _checked_view(name: str, x: Any, receiving: bool) -> object:
+    """What is equal for tied tensors alone, or None for an empty one."""
+    if type(x) not in (Tensor, nn.Parameter) and not (isinstance(x, Tensor) and type(x.data) is Tensor):
+        raise ArgumentError(f"{name} is a {type(x).__name__}, expected a plain torch tensor")
+    if x.layout is not torch.strided or x.is_quantized or x.is_nested:
+        raise ArgumentError(f"{name} is sparse, nested or quantized, expected a dense tensor")
+    if x.is_conj() or x.is_neg():
+        raise ArgumentError(f"{name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()")
+    address, shape, strides = x.data_ptr(), x.shape, x.stride()
+    if 0 in shape:
+        return None
+    if address == x.storage_offset() * x.itemsize or not address:
         raise ArgumentError(f"{name} has no memory: it is on the meta device, or its storage was freed")
-    if receiving and x.numel() and any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True)):
+    if receiving and 0 in strides and any(n > 1 and not step for n, step in zip(shape, strides, strict=True)):
         raise ArgumentError(f"{name} is expanded, with several elements in one place, and cannot be written")
+    return address, x.dtype, shape, strides
 
 
 def agree(
-    comm: Communicator, manifest: Manifest | ArgumentError, root: int, settings: dict[str, int]
-) -> tuple[dict[str, str], bool]:
-    """Raise on every rank unless all can take what the root has. Return its ties, and whether it holds shares."""
+    comm: Communicator, manifest: Manifest | ArgumentError, root: int, limit: int
+) -> tuple[Specs, dict[str, str], bool]:
+    """Raise on every rank unless all can take what the root has.
+
+    Return the root's tensors, its ties, and whether it holds only shares.
+    """
     if isinstance(manifest, ArgumentError):
+        comm._dispatcher.all_say("broadcast_weights", f"refused by {comm.rank}")
         comm.all_gather_json({"refused": str(manifest)})
         raise ArgumentError(f"broadcast_weights: {manifest}")
-    whole = manifest.whole()
-    shares = manifest.shares and _digest(sorted(manifest.shares.items()))
-    cards = comm.all_gather_json(
-        {"settings": settings, "whole": _digest(whole), "shares": shares, "ties": manifest.ties}
-    )
+    specs, settings = manifest.specs(), {"root": root, "buffer_bytes": limit}
+    card: dict[str, Any] = {"settings": settings, "specs": _digest_of_specs(specs), "ties": manifest.ties}
+    # Nearly always the cards are alike. A root that holds shares makes its own differ, so that those are compared.
+    if comm._dispatcher.all_say("broadcast_weights", _digest([card, comm.rank == root and bool(manifest.shares)])):
+        return specs, manifest.ties, False
+    cards = comm.all_gather_json(card | {"shares": manifest.shares and _digest(sorted(manifest.shares.items()))})
     _refuse({rank: card["refused"] for rank, card in enumerate(cards) if "refused" in card})
-    _refuse(
-        {
-            rank: f"it has {card['settings']}, and rank 0 has {cards[0]['settings']}"
-            for rank, card in enumerate(cards)
-            if card["settings"] != cards[0]["settings"]
-        }
-    )
-    ours = cards[root]
-    if any(card["whole"] != ours["whole"] for card in cards):
-        differences = list(_differences(whole, comm.broadcast_json(whole, root)))
+    _require_same(cards, "settings", 0, "it has {own}, and rank 0 has {other}")
+    roots = cards[root]
+    if any(card["specs"] != roots["specs"] for card in cards):
+        spelt = {name: f"{dtype} {tuple(shape)}" for name, dtype, shape in specs}
+        differences = list(_differences(spelt, comm.broadcast_json(spelt, root)))
         more = [f"and {len(differences) - _MOST_SHOWN} more"] * (len(differences) > _MOST_SHOWN)
         _refuse(dict(enumerate(comm.all_gather_json("; ".join(differences[:_MOST_SHOWN] + more)))))
-    if ours["shares"]:
-        problem = "the root holds a tensor-parallel share, and this rank needs other parts of the whole"
-        _refuse({rank: problem for rank, card in enumerate(cards) if card["shares"] != ours["shares"]})
+    if roots["shares"]:
+        _require_same(cards, "shares", root, "the root holds a tensor-parallel share, and not the one needed here")
     _check_ties(comm, manifest, [card["ties"] for card in cards], root)
-    return ours["ties"], bool(ours["shares"])
+    return manifest.specs(whole=not roots["shares"]), roots["ties"], bool(roots["shares"])
+
+
+def _require_same(cards: list[dict[str, Any]], key: str, model: int, problem: str) -> None:
+    other = cards[model][key]
+    _refuse({rank: problem.format(own=card[key], other=other) for rank, card in enumerate(cards) if card[key] != other})
 
 
 def _differences(own: dict[str, str], roots: dict[str, str]) -> Iterator[str]:
@@ -113,13 +123,16 @@ def _check_ties(comm: Communicator, manifest: Manifest, ties: list[dict[str, str
         if ties[root].get(name, name) != ties[root].get(other, other)
     ]
     if loose:
-        bits = {name: manifest.tensors[name] for _, *names in loose for name in names} if comm.rank == root else {}
         problems = [
             (rank, f"{name} is tied to {other}, and on the root their values differ")
             for rank, name, other in loose
-            if bits and not torch.equal(as_integers(bits[name]), as_integers(bits[other]).to(bits[name].device))
+            if comm.rank == root and not _equal(manifest.tensors[name], manifest.tensors[other])
         ]
         _refuse(dict(comm.broadcast_json(problems, root)))
+
+
+def _equal(x: Tensor, y: Tensor) -> bool:
+    return torch.equal(as_copyable(x), as_copyable(y).to(x.device))
 
 
 def _refuse(problems: dict[int, str]) -> None:
@@ -129,12 +142,9 @@ def _refuse(problems: dict[int, str]) -> None:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def as_integers(x: Tensor) -> Tensor:
-    """The same memory as bits, since torch cannot copy or compare every dtype. Complex ones may be lazy conjugates."""
-    return x.detach() if x.is_complex() or x.is_neg() else x.detach().view(_INTEGERS[x.itemsize])
+@functools.lru_cache(4)
+def _digest_of_specs(specs: Specs) -> str:
+    return _digest([(name, dtype, tuple(shape)) for name, dtype, shape in specs])

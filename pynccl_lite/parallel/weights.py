@@ -1,8 +1,7 @@
 """Copying one rank's weights into the others', in place."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +9,13 @@ from torch import Tensor, nn
 from ..comm import Communicator
 from ..comm.plans import checked_rank, integer
 from ..errors import ArgumentError
-from .manifest import Manifest, agree, as_integers
+from .manifest import Manifest, agree
 from .ops import current_stream
+from .packing import ALIGNMENT, Batch, Piece, as_copyable, lay_out
 from .shares import Share
 
-_ALIGNMENT = 16  # the widest element
-
-
-class _Piece(NamedTuple):
-    """A box of one of the root's tensors."""
-
-    name: str
-    starts: tuple[int, ...]
-    shape: tuple[int, ...]
-    nbytes: int
-
-
-class _Target(NamedTuple):
-    """A tensor of this rank. With a share, it holds only that of the root's."""
-
-    tensor: Tensor
-    share: Share | None
+# By the name that the root sends: this rank's tensors for it, each with its share if it holds only that.
+Targets = dict[str, list[tuple[Tensor, Share | None]]]
 
 
 def broadcast_weights(
@@ -47,103 +32,68 @@ def broadcast_weights(
     manifest: Manifest | ArgumentError
     try:
         root = checked_rank("root", root, comm.world_size)
-        if integer(buffer_bytes) < _ALIGNMENT:
-            raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}, expected at least {_ALIGNMENT}")
+        if integer(buffer_bytes) < ALIGNMENT:
+            raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}, expected at least {ALIGNMENT}")
         manifest = Manifest(model_or_mapping, receiving=comm.rank != root)
     except ArgumentError as error:
         manifest = error
-    limit = integer(buffer_bytes) // _ALIGNMENT * _ALIGNMENT
-    ties, root_is_split = agree(comm, manifest, root, {"root": root, "buffer_bytes": limit})
+    limit = integer(buffer_bytes) // ALIGNMENT * ALIGNMENT
+    specs, ties, root_is_split = agree(comm, manifest, root, limit)
     assert isinstance(manifest, Manifest)
     if comm.world_size == 1:
         return
+    batches = lay_out(tuple(spec for spec in specs if spec[0] not in ties) if ties else specs, limit)
     with torch.inference_mode():  # the one mode in which a server's inference tensors can be written too
-        targets: dict[str, list[_Target]] = {}  # by the name that the root sends
-        for name, x in manifest.tensors.items():
-            sent = ties.get(name, name)
-            twin = manifest.ties.get(name)
-            if twin is None or ties.get(twin, twin) != sent:  # or else it is among them already
-                share = None if root_is_split else manifest.shares.get(name)
-                targets.setdefault(sent, []).append(_Target(as_integers(x), share))
-        batches = list(_batches((piece for name, own in targets.items() for piece in _cut(name, own[0], limit)), limit))
-        buffer = torch.empty(max(map(_room, batches), default=0), dtype=torch.uint8, device=comm.device)
+        targets = _targets(manifest, ties, {} if root_is_split else manifest.shares)
+        buffer = torch.empty(max((each.nbytes for each in batches), default=0), dtype=torch.uint8, device=comm.device)
         for batch in batches:
-            _transfer(comm, root, batch, targets, buffer)
-    comm.barrier()
+            if comm.rank == root:
+                for packed, parts in _views(batch, buffer, targets):
+                    torch._foreach_copy_(packed, parts)
+            comm.broadcast(buffer[: batch.nbytes], root, stream=current_stream(comm))
+            if comm.rank != root:
+                for packed, parts in _views(batch, buffer, targets):
+                    torch._foreach_copy_(parts, packed)
+    comm._dispatcher.all_say("broadcast_weights", "done")
 
 
-def _cut(name: str, target: _Target, limit: int) -> Iterator[_Piece]:
-    """Along the outermost dimensions, into as few pieces as fit."""
-    itemsize = target.tensor.itemsize
-
-    def cut(starts: tuple[int, ...], shape: tuple[int, ...], dim: int) -> Iterator[_Piece]:
-        if (nbytes := math.prod(shape) * itemsize) <= limit:
-            yield from [_Piece(name, starts, shape, nbytes)] if nbytes else []
-            return
-        step = max(1, limit // (nbytes // shape[dim]))
-        for at in range(0, shape[dim], step):
-            yield from cut(_put(starts, dim, at), _put(shape, dim, min(step, shape[dim] - at)), dim + 1)
-
-    shape = target.share.shape if target.share else tuple(target.tensor.shape)
-    return cut((0,) * len(shape), shape, 0)
+def _targets(manifest: Manifest, roots_ties: dict[str, str], shares: dict[str, Share]) -> Targets:
+    targets: Targets = defaultdict(list)
+    for name, x in manifest.tensors.items():
+        sent, twin = roots_ties.get(name, name), manifest.ties.get(name)
+        if twin is None or roots_ties.get(twin, twin) != sent:  # or else it is among them already
+            targets[sent].append((as_copyable(x), shares.get(name)))
+    return targets
 
 
-def _put(values: tuple[int, ...], index: int, value: int) -> tuple[int, ...]:
-    return (*values[:index], value, *values[index + 1 :])
+def _views(batch: Batch, buffer: Tensor, targets: Targets) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Views of the buffer, and of this rank's tensors, that stand for the same elements.
+
+    torch copies a whole list in one kernel if it is of one dtype and contiguous, so the others have their own.
+    """
+    for dtype, pieces in batch.pieces.items():
+        typed = buffer.view(dtype)
+        lists: dict[bool, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for piece in pieces:
+            box = typed.as_strided(piece.shape, piece.strides, piece.offset)
+            for x, share in targets[piece.name]:
+                for packed, part in _overlaps(piece, box, x, share) if share or piece.starts else ((box, x),):
+                    own = lists[part.is_contiguous()]
+                    own[0].append(packed)
+                    own[1].append(part)
+        yield from lists.values()
 
 
-def _padded(piece: _Piece) -> int:
-    return piece.nbytes + -piece.nbytes % _ALIGNMENT
-
-
-def _room(batch: list[_Piece]) -> int:
-    return sum(map(_padded, batch))
-
-
-def _batches(pieces: Iterable[_Piece], limit: int) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
-    room = limit
-    for piece in pieces:
-        if _padded(piece) > room:
-            yield batch
-            batch, room = [], limit
-        batch.append(piece)
-        room -= _padded(piece)
-    if batch:
-        yield batch
-
-
-def _transfer(
-    comm: Communicator, root: int, batch: list[_Piece], targets: dict[str, list[_Target]], buffer: Tensor
-) -> None:
-    pairs, offset = [], 0
-    for piece in batch:
-        own = targets[piece.name]
-        packed = buffer[offset : offset + piece.nbytes].view(own[0].tensor.dtype).view(piece.shape)
-        pairs += [pair for target in own for pair in _overlaps(piece, packed, target)]
-        offset += _padded(piece)
-    for packed, part in pairs if comm.rank == root else ():
-        packed.copy_(part)
-    comm.broadcast(buffer[:offset], root, stream=current_stream(comm))
-    for packed, part in pairs if comm.rank != root else ():
-        part.copy_(packed)
-
-
-def _overlaps(piece: _Piece, packed: Tensor, target: _Target) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of the buffer and of this rank's tensor that stand for the same elements."""
-    x, share = target
-    if share is None and piece.shape == x.shape:
-        yield packed, x
-        return
-    for dim, (start, length) in enumerate(zip(piece.starts, piece.shape, strict=True)):
+def _overlaps(piece: Piece, box: Tensor, x: Tensor, share: Share | None) -> Iterator[tuple[Tensor, Tensor]]:
+    for dim, start in enumerate(piece.starts or ()):
         if share is None or dim != share.dim:
-            x = x.narrow(dim, start, length)
+            x = x.narrow(dim, start, piece.shape[dim])
     if share is None:
-        yield packed, x
+        yield box, x
         return
-    dim, first, held = share.dim, piece.starts[share.dim], 0
+    dim, first, held = share.dim, piece.starts[share.dim] if piece.starts else 0, 0
     for start, stop in share.ranges:
         low, high = max(start, first), min(stop, first + piece.shape[dim])
         if low < high:
-            yield packed.narrow(dim, low - first, high - low), x.narrow(dim, held + low - start, high - low)
+            yield box.narrow(dim, low - first, high - low), x.narrow(dim, held + low - start, high - low)
         held += stop - start

@@ -7,7 +7,7 @@ from torch import nn
 
 import pynccl_lite as pl
 
-from ..jobs import ON_EACH_DEVICE, ends_with, run_job
+from ..jobs import ON_EACH_DEVICE, ends_with, fresh, run_job, short_timeout
 from .models import PLAN, Tiny, tokens
 
 DTYPES = (
@@ -78,9 +78,6 @@ def test_ties_on_either_side(comm):
     with pytest.raises(pl.MismatchError, match="on rank 1: b is tied to a, and on the root their values differ"):
         pl.broadcast_weights({"a": one, "b": one if comm.rank else one + 1}, comm)
     assert (one == 5 + comm.rank).all()
-    z = torch.full((3,), 1j + comm.rank, device=comm.device)
-    pl.broadcast_weights({"z": z, "conjugate": (other := z.clone()) if comm.rank else z.conj()}, comm)
-    assert comm.rank == 0 or (z.tolist(), other.tolist()) == ([1j] * 3, [-1j] * 3)
 
 
 @pytest.mark.sizes(3)
@@ -117,7 +114,8 @@ def test_what_differs_raises_on_every_rank_and_writes_nothing(comm):
         ({"z": torch.ones(2, 3).half()}, {}, "z is torch.float16"),
         ({}, {"root": 1}, "'root': 1"),
         ({}, {"buffer_bytes": 64}, "'buffer_bytes': 64"),
-        ({"z": 1.0}, {}, "'z' is a float, expected"),
+        ({"z": 1.0}, {}, "z is a float, expected"),
+        ({"z": torch.ones(2, 3, dtype=torch.cfloat).conj()}, {}, "z is a lazy conjugate"),
         ({"z": torch.ones(3).expand(2, 3)}, {}, "z is expanded"),
         ({"z": torch.ones(2, 3, device="meta")}, {}, "z has no memory"),
         ({"z": torch.ones(2, 3).to_sparse()}, {}, "z is sparse"),
@@ -163,6 +161,25 @@ def test_memory_stays_within_the_buffer(comm):
     pl.broadcast_weights({"x": x}, comm, buffer_bytes=4 << 20)
     assert torch.cuda.max_memory_allocated() - before <= 5 << 20
     assert not x.any()
+
+
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("options", [{"watch": False}, {"check": True}])
+def test_with_no_rendezvous_and_with_checks(comm, options):
+    x = torch.full((3,), comm.rank + 1, device=comm.device)
+    with fresh(comm, timeout=30, **options) as other:
+        pytest.raises(pl.MismatchError, pl.broadcast_weights, {"ab"[comm.rank]: x}, other).match("a is missing")
+        pl.broadcast_weights({"a": x}, other)
+    assert x.tolist() == [1] * 3
+
+
+@pytest.mark.sizes(2)
+def test_a_server_that_never_comes_is_named(comm):
+    with fresh(comm) as other:
+        if comm.rank == 0:
+            with ends_with(pl.CollectiveTimeoutError, short_timeout(comm.device) + 3, [1], "never arrived"):
+                pl.broadcast_weights({}, other)
+        comm.barrier()
 
 
 def lose_the_trainer(rank):

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from .. import library
-from ..dropin import DropIn
+from ..dropin import SUM, DropIn
 
 
 class NCCLLibrary(library.NCCLLibrary):
@@ -44,10 +43,10 @@ class PyNcclCommunicator(DropIn):
             finally:
                 self._chosen = before
 
-    def all_reduce(self, tensor: Tensor, op: object = ReduceOp.SUM, stream: Any = None) -> None:
+    def all_reduce(self, tensor: Tensor, op: object = SUM, stream: Any = None) -> None:
         if self.disabled:
             return self._skip("all_reduce")
-        self._core.all_reduce(tensor, op=op, stream=self._chosen if stream is None else stream)
+        self._core.all_reduce(tensor, op="sum" if op is SUM else op, stream=self._chosen if stream is None else stream)
 
     def send(self, tensor: Tensor, dst: int, stream: Any = None) -> None:
         if self.disabled:
