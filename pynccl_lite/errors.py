@@ -24,13 +24,26 @@ class ClosedError(Error):
 
 
 class NcclError(Error, RuntimeError):
-    """libnccl returned the result `code`, called `name`. `warning` is the last one it logged."""
+    """libnccl returned the result `code`, called `name`. `warning` is the last one it logged.
 
-    def __init__(self, message: str, code: int = 0, name: str = "", warning: str = "") -> None:
+    `cause` and `fix` are what `pynccl-lite explain` makes of that, or None. The warning may be from an earlier call.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        code: int = 0,
+        name: str = "",
+        warning: str = "",
+        cause: str | None = None,
+        fix: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.name = name
         self.warning = warning
+        self.cause = cause
+        self.fix = fix
 
 
 class RankError(Error):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..advice import advise
 from ..errors import ArgumentError, Error, NcclError
 from . import abi
 from .abi import Result, version_text
@@ -63,8 +64,12 @@ class Library:
         name = Result(code).name if 0 <= code < len(Result) else "unknown result"
         meaning = self.ncclGetErrorString(code).decode()
         warning = (self.ncclGetLastError(None) or b"").decode(errors="replace").strip()
-        message = f"{doing}: {name} ({code}): {meaning}"
-        raise NcclError(message + (f"\nNCCL's last warning: {warning}" if warning else ""), code, name, warning)
+        message = f"{doing}: {name} ({code}): {meaning}" + (f"\nNCCL's last warning: {warning}" if warning else "")
+        if (rule := advise(message)) is None:
+            raise NcclError(message, code, name, warning)
+        doubt = ", unless that warning is from an earlier call" if warning else ""
+        message += f"\nLikely cause{doubt}: {rule.cause}. {rule.summary}\nFix: {rule.fix}"
+        raise NcclError(message, code, name, warning, rule.cause, rule.fix)
 
     def unique_id(self) -> bytes:
         """An id for one new communicator. This process must live until all its ranks have joined."""

@@ -1,0 +1,208 @@
+"""What goes wrong on one rank or machine, whatever the others do."""
+
+from .rule import BANNER, RAISED, WARNS, Rule, Sign, completion
+
+_CUDA_FAILURE = Sign("Cuda failure ")
+_NO_CAPTURE = "NCCL cannot be captured in a graph"
+_DRIVER = Sign("cudaDriverVersion ", info=True)
+_DRIVER_FOR_GRAPHS = _DRIVER._replace(tail=r"11(?!0[0-2])\d{3}|1[2-9]\d{3}")
+_DRIVER_BEFORE_GRAPHS = _DRIVER._replace(tail=r"(10\d|110[0-2])\d{1,2}\b")
+_BUILD_FOR_GRAPHS = BANNER._replace(tail=r"[\d.]{5,9}\+cuda(11\.[3-9]|1[2-9])")
+_BUILD_BEFORE_GRAPHS = BANNER._replace(tail=r"[\d.]{5,9}\+cuda(10\.|11\.[0-2])")
+_ATTACHING = "Error while attaching to shared memory segment"
+_NO_HOST_CUMEM = Sign("cuMem host allocations do not appear to be working", info=True)
+_IN_USE = r"[^\n]{0,200}?([Aa]ddress already in use|EADDRINUSE)"
+
+FAULTS = (
+    Rule(
+        "driver-too-old",
+        "The NVIDIA driver is older than the CUDA that NCCL or torch was built with.",
+        "Upgrade the driver, or install builds for the CUDA version that nvidia-smi shows, such as cu12 wheels in "
+        "place of cu13. In a container, check that the host's driver is mounted (docker run --gpus all).",
+        (
+            Sign("CUDA driver version is insufficient"),
+            Sign("cudaErrorInsufficientDriver"),
+            Sign("NVIDIA driver on your system is too old"),
+            Sign("PTX was compiled with an unsupported toolchain"),
+            Sign("API call is not supported in the installed CUDA driver"),
+            Sign("installed CUDA driver is older than the minimum"),
+            Sign("CUDA Driver version found is "),
+            # NCCL has one message for an old build and an old driver.
+            Sign(_NO_CAPTURE, given=(_DRIVER_BEFORE_GRAPHS,)),
+            Sign(_NO_CAPTURE, given=(_BUILD_FOR_GRAPHS,), unless=(_BUILD_BEFORE_GRAPHS, _DRIVER_FOR_GRAPHS)),
+        ),
+        (_DRIVER, BANNER),
+    ),
+    Rule(
+        "gpu-unsupported",
+        "This build of NCCL, torch or an extension has no working kernels for this GPU.",
+        "Install builds that cover the GPU's architecture. RTX 50 cards need NCCL 2.26.2 and CUDA 12.8 or later; "
+        "CUDA 13 builds leave out GPUs before Turing.",
+        (
+            Sign("no kernel image is available for execution"),
+            Sign("invalid device function"),
+            Sign("is not compatible with the current PyTorch installation"),
+            Sign("exceeds device/fn maxSharedMem"),
+            # 2.25 logs this as INFO, and fails at the first launch.
+            Sign("exceeds device/fn maxSharedMem", given=(_CUDA_FAILURE, *RAISED), info=True),
+        ),
+        (BANNER,),
+    ),
+    Rule(
+        "no-graph-support",
+        "This NCCL cannot be captured in a CUDA graph.",
+        "Install an NCCL built with CUDA 11.3 or later (its banner ends in +cudaX.Y), on driver R465 or later. "
+        "Until then, run without graphs.",
+        (
+            Sign(_NO_CAPTURE),
+            Sign("NCCL does not support this CUDA version for CUDA graph"),
+            Sign("Capturing NCCL collectives is only allowed with NCCL"),
+        ),
+        (BANNER,),
+    ),
+    Rule(
+        "no-such-interface",
+        "NCCL found no network interface that it may use.",
+        "Unset NCCL_SOCKET_IFNAME, or set it to an interface that `ip -brief address` shows as up on every machine "
+        "(lo, for one machine). If NCCL_COMM_ID is set, an interface must be on its subnet.",
+        (
+            Sign("no socket interface found"),
+            Sign(": no interface found"),
+            Sign("No usable listening interface found"),
+            Sign("No interface found in the same subnet"),
+            Sign("No IP interface found", given=RAISED),  # NCCL can go on without InfiniBand
+            Sign("Unable to find address for: "),
+        ),
+        (Sign("NCCL_SOCKET_IFNAME set ", info=True),),
+    ),
+    Rule(
+        "duplicate-gpu",
+        "Two ranks of one communicator are on the same GPU.",
+        "Start no more ranks than there are GPUs, and have each choose its own before it joins: by local rank, or "
+        "with separate CUDA_VISIBLE_DEVICES. To test on one GPU, use share_gpu=True (--share-gpu).",
+        (
+            Sign("Duplicate GPU detected"),
+            Sign("Multiple Ranks are using the same GPU"),
+            Sign(" are on the same GPU (", r"(?!\{)"),
+        ),
+    ),
+    Rule(
+        "port-in-use",
+        "Another process holds the port at which the ranks were to meet.",
+        "Choose another port (MASTER_PORT, or torchrun's --master-port), or end the earlier job that holds it: "
+        "`ss -ltnp` shows which. Jobs that share a machine need a port each.",
+        (
+            Sign("rank 0 cannot listen on ", _IN_USE),
+            Sign("failed to listen on any local network address", _IN_USE),
+            Sign("The server socket has failed to ", "(bind to|listen on) " + _IN_USE, given=RAISED),
+            Sign("EADDRINUSE, message"),
+            Sign("Error: Address already in use"),
+            Sign("[Errno 98] ", "Address already in use|error while attempting to bind"),
+            Sign("Call to bind failed", _IN_USE, unless=(Sign("RAS failed to establish a client", info=True),)),
+        ),
+    ),
+    Rule(
+        "cumem-host",
+        "NCCL's cuMem host allocations fail, as they do in a container or virtual machine without NUMA support.",
+        "Set NCCL_CUMEM_HOST_ENABLE=0 on every rank, or allow NUMA calls (docker run --cap-add SYS_NICE). "
+        "A larger /dev/shm does not help.",
+        (
+            # A rank that fell back to files reads another's cuMem handle as a file's name and size.
+            Sign(_ATTACHING, r"[\s\S]{0,80}?\(size 0\)"),
+            Sign(_ATTACHING, given=(_NO_HOST_CUMEM,), echo=True),
+            Sign("transport/shm.cc:", WARNS + r"Cuda failure (1|801) "),
+            Sign(
+                "include/alloc.h:",
+                WARNS + r"Cuda failure (1|801) ",
+                given=(Sign("transport/shm.cc:", r"\d{1,6} (\(\w{1,80}\) )?-> 1", info=True),),
+            ),
+        ),
+        (_NO_HOST_CUMEM,),
+    ),
+    Rule(
+        "shm-too-small",
+        "/dev/shm is full or too small.",
+        "Enlarge it: docker run --shm-size=8g or --ipc=host; in Kubernetes, mount an emptyDir with medium: Memory "
+        "there. Remove /dev/shm/nccl-* files that dead jobs left. NCCL_SHM_DISABLE=1 does without it, more slowly.",
+        (
+            Sign("failed to extend /dev/shm"),
+            Sign("Error while creating shared memory segment", r"(?![^\n]{0,80}, error: (?!No space))"),
+            Sign("posix_fallocate failed", " ?: No space left"),
+            Sign("insufficient shared memory (shm)"),
+            Sign("workers are out of shared memory"),
+            Sign("unable to write to file </torch_"),
+            Sign("unable to allocate shared memory(shm)"),
+        ),
+    ),
+    Rule(
+        "memlock-limit",
+        "InfiniBand could not pin memory: the limit on locked memory is too low.",
+        "Make `ulimit -l` unlimited inside the job: docker run --ulimit memlock=-1, /etc/security/limits.conf, or "
+        "LimitMEMLOCK=infinity for slurmd with srun --propagate=NONE.",
+        (
+            Sign(
+                "Call to ibv_",
+                r"(reg_mr|reg_mr_iova2|create_cq|create_qp) failed(?! with error (?!Cannot allocate memory))",
+            ),
+        ),
+        (Sign("RLIMIT_MEMLOCK is "),),
+    ),
+    Rule(
+        "gpu-out-of-memory",
+        "A GPU ran out of memory.",
+        "Look for other processes on it with nvidia-smi, then use a smaller batch or shard the model. NCCL allocates "
+        "outside torch's cache, so leave it room, or call torch.cuda.empty_cache() before making a communicator.",
+        (
+            Sign("CUDA out of memory. Tried"),
+            Sign("OutOfMemoryError: ", "CUDA|Out of memory allocating|Allocation on device"),
+            Sign("error: out of memory"),
+            Sign("'out of memory'"),
+            Sign("[CUDA]: out of memory"),
+            Sign(": out of memory (2)"),
+            Sign("cudaErrorMemoryAllocation: "),
+            Sign("CUDA_ERROR_OUT_OF_MEMORY"),
+            Sign("CUBLAS_STATUS_ALLOC_FAILED"),
+            Sign("Failed to CUDA ", "[cm]alloc", echo=True),
+        ),
+    ),
+    Rule(
+        "illegal-memory-access",
+        "A kernel touched memory that is not its own, or faulted otherwise. NCCL often only reports it.",
+        "Rerun with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer, to find the kernel. Check indices, and that "
+        "no buffer is freed while a collective or a graph still uses it.",
+        (
+            Sign("illegal memory access was encountered"),
+            Sign("illegal instruction was encountered"),
+            Sign("cudaErrorIllegalAddress"),
+            Sign("CUDA_ERROR_ILLEGAL_ADDRESS"),
+            Sign("error: misaligned address"),
+            Sign("'misaligned address'"),
+            Sign("unspecified launch failure"),
+            Sign("device-side assert triggered"),
+        ),
+    ),
+    Rule(
+        "nvls-unavailable",
+        "NVLink SHARP (NVLS) multicast could not be set up.",
+        "Set NCCL_NVLS_ENABLE=0 to run without it. To get it back, have the Fabric Manager restarted, and check that "
+        "its version is the driver's.",
+        (
+            Sign("Failed to bind NVLink SHARP", r"(?![^\n]{0,200}Proceeding without)"),
+            Sign("transport/nvls", r"(_ub)?\.cc:" + WARNS + "Cuda failure"),
+            Sign("transport/multicast.cc:", WARNS + "Cuda failure"),
+            Sign("Multicast support requested for team but none"),
+            Sign("but NVLS is disabled or unsupported"),
+            Sign("not compatible with NCCL_NVLS_ENABLE=1"),
+        ),
+    ),
+    Rule(
+        "gpu-direct-blocked",
+        "The network adapter cannot reach GPU memory (GPUDirect RDMA).",
+        "Confirm with NCCL_NET_GDR_LEVEL=0, which goes through host memory. Then turn off PCIe ACS (see ACSCtl in "
+        "`lspci -vvv`) or pass the IOMMU through, and check that nvidia-peermem is loaded.",
+        (
+            completion(4),
+            Sign("Call to ibv_reg_", r"\w{2,12} failed with error (Bad address|Invalid argument)"),
+        ),
+    ),
+)
