@@ -1,0 +1,117 @@
+"""A file as people save it, as blocks of UTF-8 of bounded size."""
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .finding import Line
+
+CHUNK = 1 << 19
+_OVERLAP = 2048  # more than any wording needs
+_BEFORE, _AFTER = 300, 500  # how much of a line is quoted, around the place that matched
+_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\([A-Z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
+_ARCHIVES = (b"PK\3\4", b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd")
+_CONTROLS = bytes([*range(7), *range(14, 27), *range(28, 32)])
+_LINE_OF_TEXT = re.compile(rb"[\r\n](?<=[ -~]{24}[\r\n])")
+
+
+class BadInput(Exception):
+    """Its text follows the file's name."""
+
+
+class Block(NamedTuple):
+    """Whole lines. A line that is too long for one block goes on in the next, which repeats a little of it."""
+
+    file: str
+    first: int  # the number of its first line, or 0 for text that has no place in the file
+    text: bytes
+
+    def start_of_line(self, at: int) -> int:
+        floor = max(at - _BEFORE, 0)
+        return max(self.text.rfind(b"\n", floor, at) + 1, self.text.rfind(b"\r", floor, at) + 1, floor)
+
+    def quote(self, at: int, below: int = 0) -> list[Line]:
+        """The line around a place, and some after it."""
+        start, number = self.start_of_line(at), self.first + self.text.count(b"\n", 0, at)
+        lines = enumerate(self.text[start : at + _AFTER].split(b"\n")[: below + 1], number)
+        return [Line.of(self.file, self.first and i, raw.partition(b"\r")[0]) for i, raw in lines if raw.strip()]
+
+
+def chunks(stream: io.BufferedReader) -> Iterator[bytes]:
+    """The text, unpacked and in UTF-8, cut anywhere."""
+    start = stream.peek(2)[:2]  # from a pipe, this may be one byte
+    packed = start and b"\x1f\x8b".startswith(start)
+    blank = True
+    for raw in _read(gzip.GzipFile(fileobj=stream) if packed else stream):
+        chunk = _utf8(raw)
+        if blank and chunk.strip(b" \t\r\n\xef\xbb\xbf\xff\xfe"):
+            _require_text(chunk)
+            blank = False
+        yield chunk
+    if blank:
+        raise BadInput("is empty, expected a log or a call record")
+
+
+def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
+    """In pieces of one even size, which keeps UTF-16 aligned. `read` would lose what came just before any damage."""
+    held = bytearray()
+    try:
+        while more := stream.read1(CHUNK - len(held)):
+            held += more
+            if len(held) == CHUNK:
+                yield bytes(held)
+                held.clear()
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        yield bytes(held)
+        how = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
+        raise BadInput(f"is a gzip file that {how}, and was read only that far") from None
+    yield bytes(held)
+
+
+def _utf8(raw: bytes) -> bytes:
+    if b"\0" not in raw:
+        return raw
+    # Every wording is ASCII, so this alone serves for UTF-32, and for UTF-16 that is mixed with other bytes.
+    bare = raw.replace(b"\0", b"")
+    if len(raw) / 2 <= len(bare) < len(raw) * 0.8 and not bare.isascii():
+        for codec in ("utf-16-le", "utf-16-be"):
+            text = raw.decode(codec, "replace")
+            if 0 < text.count("\n") == bare.count(b"\n") and "\0" not in text:
+                return text.encode()
+    return bare
+
+
+def _require_text(chunk: bytes) -> None:
+    if chunk.startswith(_ARCHIVES):
+        raise BadInput("is an archive of another kind than gzip, expected a log or a call record. Unpack it first")
+    controls = len(chunk) - len(chunk.translate(None, _CONTROLS))
+    # A libnccl holds every one of its messages.
+    if chunk.startswith(b"\x7fELF") or (controls > len(chunk) / 20 and not _LINE_OF_TEXT.search(chunk)):
+        raise BadInput("is a binary file, expected a log or a call record")
+
+
+def blocks(file: str, pieces: Iterable[bytes]) -> Iterator[Block]:
+    number, rest = 1, b""
+    try:
+        for piece in pieces:
+            text = rest + piece
+            end = text.rfind(b"\n") + 1
+            if len(text) - end > _OVERLAP:
+                rest = text[-_OVERLAP:]
+            else:
+                text, rest = text[:end], text[end:]
+            yield _block(file, number, text)
+            number += text.count(b"\n")
+    except BadInput:
+        yield _block(file, number, rest)
+        raise
+    yield _block(file, number, rest)
+
+
+def _block(file: str, number: int, text: bytes) -> Block:
+    if b"\r" in text and b"\n" not in text:
+        text = text.replace(b"\r", b"\n")
+    return Block(file, number, _ESCAPE.sub(b"", text) if b"\x1b" in text else text)
