@@ -97,7 +97,7 @@ class DropIn:
     def _join(self, peers: Peers) -> Communicator:
         if self._index == HOST:
             return join_on_the_host(peers, self._options)
-        uid = peers.share(bytes(UNIQUE_ID_BYTES if peers.rank else self.nccl.ncclGetUniqueId()))
+        uid = peers.share(bytes(UNIQUE_ID_BYTES if peers.rank else self.nccl.ncclGetUniqueId()), self._options.timeout)
         vars(self).setdefault("unique_id", self.nccl.unique_id_from_bytes(uid))  # that of the first communicator
         return join_by_id(uid, peers.rank, peers.size, self._index, self._options)
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -9,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ..cluster.address import LOOPBACK, Address, listen
+from ..cluster.deadline import Deadline
 from ..comm import Communicator, meeting
 from ..comm.communicator import checked_place
 from ..comm.device import HOST
 from ..comm.options import Options
-from ..errors import ArgumentError, MismatchError
+from ..errors import ArgumentError, CollectiveTimeoutError, MismatchError
 from ..nccl import UniqueId
 from ..nccl.abi import UNIQUE_ID_BYTES
 
@@ -39,11 +41,16 @@ class Peers:
             raise ArgumentError("group has the backend nccl, expected one that can carry the id on the CPU, like gloo")
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
 
-    def share(self, uid: bytes) -> bytes:
+    def share(self, uid: bytes, timeout: float) -> bytes:
         """Rank 0's 128 bytes. They travel as in the originals, so a peer may be one."""
         if self._is_torch:
             tensor = torch.frombuffer(bytearray(uid), dtype=torch.uint8)
-            dist.broadcast(tensor, group=self._group, group_src=0)
+            work, deadline = dist.broadcast(tensor, group=self._group, group_src=0, async_op=True), Deadline(timeout)
+            while not work.is_completed():  # its own wait heeds no Ctrl-C
+                if deadline.passed:
+                    raise CollectiveTimeoutError(f"not all ranks of the group came for the id within {deadline}")
+                time.sleep(0.002)
+            work.wait()
             return tensor.numpy().tobytes()
         return bytes(self._group.broadcast_obj(self._as_its_workers_expect(uid), src=0))
 
@@ -67,7 +74,7 @@ def join_on_the_host(peers: Peers, options: Options) -> Communicator:
     with ExitStack() as stack:
         listener = stack.enter_context(listen(Address(LOOPBACK, 0))) if peers.rank == 0 else None
         port = listener.getsockname()[1].to_bytes(2, "big") if listener else b""
-        ticket = peers.share((_ON_THE_HOST + port + os.urandom(UNIQUE_ID_BYTES))[:UNIQUE_ID_BYTES])
+        ticket = peers.share((_ON_THE_HOST + port + os.urandom(UNIQUE_ID_BYTES))[:UNIQUE_ID_BYTES], options.timeout)
         if not ticket.startswith(_ON_THE_HOST):
             raise MismatchError(f"rank 0 is on a GPU and rank {peers.rank} on the CPU, expected both on one kind", [0])
         venue = listener or Address(LOOPBACK, int.from_bytes(ticket.removeprefix(_ON_THE_HOST)[:2], "big"))

@@ -19,6 +19,7 @@ from ..comm.nccl_engine import NcclEngine
 from ..comm.options import OnFailure
 from ..errors import ArgumentError, Error
 from ..nccl import UniqueId
+from ..nccl.abi import UNIQUE_ID_BYTES as NCCL_UNIQUE_ID_BYTES
 from . import library
 from .dropin import SUM, Device, LaterDropIn, Refusal
 from .joining import Peers, join_by_id
@@ -33,6 +34,7 @@ from .library import (
 )
 
 __all__ = [
+    "NCCL_UNIQUE_ID_BYTES",
     "NCCLLibrary",
     "PyNcclCommunicator",
     "buffer_type",

@@ -56,7 +56,10 @@ def _checked_op(doing: str, x: Tensor, op: object) -> str:
 
 
 def _listed(sizes: Sizes) -> Sizes:
-    return sizes.tolist() if hasattr(sizes, "tolist") else sizes  # type: ignore[union-attr]
+    sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes  # type: ignore[union-attr]
+    if sizes is not None and not (isinstance(sizes, (list, tuple)) and all(isinstance(size, int) for size in sizes)):
+        raise ArgumentError(f"sizes are {sizes!r}, expected a list of integers, one a rank")
+    return sizes
 
 
 def _first(doing: str, x: Tensor, dim: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..comm import Communicator
 from ..errors import ArgumentError, MismatchError
-from .packing import Specs, as_copyable
+from .packing import Specs
 from .shares import Share, shares_of
 
 _COMPILED = "_orig_mod."  # what torch.compile puts in a module's names
@@ -21,10 +21,9 @@ class Manifest:
     """A rank's tensors. Every sync makes one anew, so it asks each tensor as little as it can."""
 
     def __init__(self, weights: object, *, receiving: bool) -> None:
-        self.shares: dict[str, Share] = {}
+        split: dict[Tensor, Share] = {}
         if isinstance(weights, nn.Module):
-            self.shares = {name.replace(_COMPILED, ""): share for name, share in shares_of(weights).items()}
-            weights = _state_of(weights, receiving)
+            split, weights = shares_of(weights), _state_of(weights, receiving)
         if not (isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)):
             raise ArgumentError(f"got a {type(weights).__name__}, expected a module or a mapping of names to tensors")
         renamed = {name.replace(_COMPILED, ""): x for name, x in weights.items()}
@@ -34,6 +33,7 @@ class Manifest:
         for name, x in self.tensors.items():
             if (view := _checked_view(name, x, receiving)) and first.setdefault(view, name) != name:
                 self.ties[name] = first[view]
+        self.shares = {name: split[x] for name, x in self.tensors.items() if x in split} if split else {}
 
     def specs(self, *, whole: bool = True) -> Specs:
         """With `whole`, as they were before any tensor-parallel split."""
@@ -52,7 +52,9 @@ def _state_of(model: nn.Module, receiving: bool) -> Mapping[str, Any]:
 
 def _checked_view(name: str, x: Any, receiving: bool) -> object:
     """What is equal for tied tensors alone, or None for an empty one."""
-    if type(x) not in (Tensor, nn.Parameter) and not (isinstance(x, Tensor) and type(x.data) is Tensor):
+    if type(x) not in (Tensor, nn.Parameter) and (
+        not isinstance(x, Tensor) or nn.parameter.is_lazy(x) or type(x.data) is not Tensor
+    ):
         raise ArgumentError(f"{name} is a {type(x).__name__}, expected a plain torch tensor")
     if x.layout is not torch.strided or x.is_quantized or x.is_nested:
         raise ArgumentError(f"{name} is sparse, nested or quantized, expected a dense tensor")
@@ -132,7 +134,8 @@ def _check_ties(comm: Communicator, manifest: Manifest, ties: list[dict[str, str
 
 
 def _equal(x: Tensor, y: Tensor) -> bool:
-    return torch.equal(as_copyable(x), as_copyable(y).to(x.device))
+    """Bit for bit, so NaNs too."""
+    return torch.equal(*(each.detach().to(x.device).contiguous().view(-1).view(torch.uint8) for each in (x, y)))
 
 
 def _refuse(problems: dict[int, str]) -> None:

@@ -13,13 +13,15 @@ from torch._library.effects import EffectType  # private, as is `register_effect
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from ..comm.communicator import Communicator, by_key
-from ..errors import ClosedError
+from ..errors import ArgumentError, ClosedError
 
 Sizes = Sequence[int] | None
 
 
 def current_stream(comm: Communicator) -> Any:
-    """As a `stream=` argument. torch's work around a call is on that stream, whatever `change_state` has chosen."""
+    """As a `stream=` argument, for a call that torch's next operation reads, whatever `change_state` has chosen."""
+    if comm._dispatcher.sink:
+        raise ArgumentError("a functional collective or a split layer needs its result at once, so not inside group()")
     return None if comm._dispatcher.stream is None else torch.cuda.current_stream(comm.device)
 
 

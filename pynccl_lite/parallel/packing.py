@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 
 def as_copyable(x: Tensor) -> Tensor:
-    """torch has no kernels that copy or compare the rarer dtypes, so those go as integers."""
+    """torch has no kernels that copy the rarer dtypes, so those go as integers."""
     return x if x.dtype in _COPYABLE else x.view(_INTEGERS[x.itemsize])
 
 

@@ -1,6 +1,7 @@
 """Plans, which say how to split which modules: finding the modules they name, and the ready ones."""
 
 import difflib
+import warnings
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import ArgumentError
-from .styles import BY_NAME, Style
+from .styles import BY_NAME, Colwise, Style
 
 Plan = Mapping[str, str | Style]
 
@@ -36,11 +37,26 @@ def plan_for(model: Any) -> dict[str, str | Style]:
     plan = {pattern: style for pattern, style in plan.items() if _matching(pattern, names)}
     if not plan:
         raise ArgumentError(f"the plan in the config of this {type(model).__name__} names none of its modules")
+    _warn_of_strays(model, styles_by_path(model, plan))
     if isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
         plan[paths[embedding]] = "embedding"
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         plan[paths[head]] = "colwise_gather_output"
     return plan
+
+
+def _warn_of_strays(model: nn.Module, styles: dict[str, Style]) -> None:
+    """A parameter beside a colwise layer probably meets activations that are split."""
+    split = {path for path, style in styles.items() if isinstance(style, Colwise) and not style.gather}
+    blocks = tuple({f"{path.rpartition('.')[0]}." for path in split})
+    names = (name for name, _ in model.named_parameters() if name.startswith(blocks))
+    if strays := [name for name in names if name.rpartition(".")[0] not in styles]:
+        warnings.warn(
+            f"the ready plan leaves out {strays[0]} and {len(strays) - 1} more beside split layers. Their gradients may "
+            "be wrong, and their shapes may not fit: add them to pl.parallel.plan_for(model), perhaps as Replicated().",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def styles_by_path(model: nn.Module, plan: Plan) -> dict[str, Style]:

@@ -34,10 +34,14 @@ def own_ranges(parts: Sequence[int], rank: int, ranks: int) -> tuple[tuple[int, 
     return tuple(ranges)
 
 
-def shares_of(model: nn.Module) -> dict[str, Share]:
-    """By parameter name. They are kept on modules, since parameters are replaced on their way from the meta device."""
-    return {
-        f"{path}.{name}".lstrip("."): share
-        for path, module in model.named_modules(remove_duplicate=False)
+def shares_of(model: nn.Module) -> dict[Tensor, Share]:
+    """Of the parameters that are less than their whole.
+
+    Shares are kept on modules, since parameters are replaced on their way from the meta device.
+    """
+    found = {
+        getattr(module, name): share
+        for module in model.modules()
         for name, share in vars(module).get("tp_shares", {}).items()
     }
+    return {parameter: share for parameter, share in found.items() if parameter.shape != share.shape}

@@ -12,10 +12,8 @@ from . import layers
 from .shares import Share, lengths, own_ranges
 
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head")
-_HEAD_COUNTS = (
-    *("num_heads", "n_heads", "n_head", "nheads", "heads", "num_attention_heads"),
-    *("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads"),
-)
+_QUERY_HEADS = ("num_heads", "n_heads", "n_head", "nheads", "heads", "num_attention_heads")
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
 
 
 class Change(NamedTuple):
@@ -53,10 +51,13 @@ class Colwise(Style):
 
     def change(self, module: Any, parent: nn.Module | None, rank: int, ranks: int) -> Change:
         dim = 1 - _input_dim(module)
-        total = module.weight.shape[dim]
-        if any(total * part % sum(self.parts) for part in self.parts):
-            raise ArgumentError(f"has {total} outputs, which cannot be cut as {' : '.join(map(str, self.parts))}")
-        widths = [total * part // sum(self.parts) for part in self.parts]
+        total, parts = module.weight.shape[dim], self.parts
+        queries, keys = ([*_integers(parent, names).values()] for names in (_QUERY_HEADS, _KEY_HEADS))
+        if tuple(parts) == (1, 1, 1) and queries and keys:  # grouped queries: the thirds are not equal
+            parts = queries[0], keys[0], keys[0]
+        if any(total * part % sum(parts) for part in parts):
+            raise ArgumentError(f"has {total} outputs, which cannot be cut as {' : '.join(map(str, parts))}")
+        widths = [total * part // sum(parts) for part in parts]
         warning = "" if self.gather else self._check_heads(widths, parent, ranks)
         for width in widths:
             _require_enough(width, "outputs", ranks, even=not self.gather)
@@ -82,7 +83,7 @@ class Colwise(Style):
                 elif self.head_dim:
                     raise ArgumentError(f"has {width} outputs, expected a multiple of head_dim, {head_dim}")
             return ""
-        counts = _integers(parent, _HEAD_COUNTS)
+        counts = _integers(parent, _QUERY_HEADS + _KEY_HEADS)
         for name, count in counts.items():
             _require_enough(count, f"heads ({name} of its parent)", ranks, even=True)
         if not counts or ranks == 1:

@@ -1,12 +1,14 @@
 """Splitting a model's layers among the ranks."""
 
+import hashlib
 import warnings
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..comm import Communicator, Mesh
-from ..errors import ArgumentError
+from ..errors import ArgumentError, MismatchError
 from . import layers
 from .plans import Plan, plan_for, styles_by_path
 from .shares import Share, shares_of
@@ -20,34 +22,58 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None =
     """Keep this rank's share of the modules that the plan names, in place. With no plan, `plan_for` gives one.
 
     The model then takes and returns what it did, given the same input on all ranks of `mesh["tp"]`. With `sync`, those
-    ranks first take the weights of the first of them. If anything is refused, nothing has changed.
+    ranks first compare plans and take the first one's weights. If anything is refused, nothing has changed.
     """
     comm = mesh["tp"] if isinstance(mesh, Mesh) else mesh
+    if not (isinstance(model, nn.Module) and isinstance(comm, Communicator)):
+        got = f"a {type(model).__name__} and a {type(mesh).__name__}"
+        raise ArgumentError(f"tensor_parallel: got {got}, expected a torch module and a Mesh or Communicator")
+    sync = sync and comm.world_size > 1
     try:
-        if not (isinstance(model, nn.Module) and isinstance(comm, Communicator)):
-            got = f"a {type(model).__name__} and a {type(mesh).__name__}"
-            raise ArgumentError(f"got {got}, expected a torch module and a Mesh or Communicator")
         styles = styles_by_path(model, plan_for(model) if plan is None else plan)
         changes = {path: _change(model, path, style, comm) for path, style in styles.items()}
         shares = _shares_by_parameter(model, changes)
     except ArgumentError as error:
+        if sync:  # or the others would wait for this rank
+            comm.all_gather_json(f"was refused: {error}")
         raise ArgumentError(f"tensor_parallel: {error}") from None
-    if sync and comm.world_size > 1:
-        broadcast_weights(_whole_tensors(model), comm)
-    for parameter, share in shares.items():  # the same objects, so that ties hold
-        parameter.grad, parameter.data = None, share.of(parameter.data)
+    if sync:
+        _take_the_first_ranks_weights(model, styles, comm)
+    for parameter, share in shares.items():
+        _keep_only(share, parameter)
     for path, change in changes.items():
         _apply(model, path, change, styles[path], comm)
-    for warning in {change.warning for change in changes.values()} - {""}:
+    for warning in {*(change.warning for change in changes.values()), _warning_of_unset_buffers(model)} - {""}:
         warnings.warn(f"tensor_parallel: {warning}", RuntimeWarning, stacklevel=2)
     return model
 
 
-def _whole_tensors(model: nn.Module) -> dict[str, Tensor]:
+def _take_the_first_ranks_weights(model: nn.Module, styles: dict[str, Style], comm: Communicator) -> None:
     """Those that have values, and that no earlier call has split."""
+    tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    digest = hashlib.sha256(repr(sorted(styles.items())).encode()).hexdigest()[:16]
+    cards = comm.all_gather_json(f"has the plan {digest}, and {sum(x.is_meta for x in tensors.values())} meta tensors")
+    if odd := [rank for rank, card in enumerate(cards) if card != cards[comm.rank]]:
+        raise MismatchError(f"tensor_parallel: rank {comm.rank} {cards[comm.rank]}; rank {odd[0]} {cards[odd[0]]}", odd)
     split = shares_of(model)
-    tensors = model.state_dict(keep_vars=True).items()
-    return {name: x for name, x in tensors if isinstance(x, Tensor) and not x.is_meta and name not in split}
+    broadcast_weights({name: x for name, x in tensors.items() if not (x.is_meta or x in split)}, comm)
+
+
+def _keep_only(share: Share, parameter: nn.Parameter) -> None:
+    """In the same object, so that ties hold."""
+    with torch.inference_mode(parameter.is_inference()):
+        own, parameter.grad = share.of(parameter.data), None
+        # While an earlier output lives, autograd remembers the old shape. Only a change of dtype makes it forget.
+        parameter.data = own.new_empty(0, dtype=torch.float32 if own.dtype == torch.float64 else torch.float64)
+        parameter.data = own
+
+
+def _warning_of_unset_buffers(model: nn.Module) -> str:
+    if unset := {x: name for name, x in model.named_buffers() if x.is_meta}:
+        saved = set(map(id, model.state_dict(keep_vars=True).values()))
+        if names := ", ".join([name for x, name in unset.items() if id(x) not in saved][:4]):
+            return f"no state_dict holds {names}, so after to_empty no load or sync will fill it: compute it anew"
+    return ""
 
 
 def _parent(model: nn.Module, path: str) -> nn.Module | None:

@@ -8,10 +8,11 @@ import os
 import sys
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from pynccl_lite import PyNcclCommunicator
+from pynccl_lite import CollectiveTimeoutError, PyNcclCommunicator
 from pynccl_lite.compat import aphrodite
 
 from ..programs import free_port
@@ -51,6 +52,12 @@ def two_ranks(world):
         assert comm.all_reduce(x) is None
     assert holds(x, 2)
     send_and_receive(comm, 5)
+    group = dist.new_group(backend="gloo")
+    if comm.rank == 1:
+        pytest.raises(CollectiveTimeoutError, PyNcclCommunicator, group, world.device, timeout=0.2)
+    world.barrier()
+    if comm.rank == 0:  # or Gloo would wait for it at exit
+        dist.broadcast(torch.zeros(128, dtype=torch.uint8), 0, group)
     if ON_A_GPU:
         a, graph = torch.ones(4, 4, device=world.device), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=comm.stream), comm.change_state(enable=True):

@@ -156,7 +156,10 @@ def test_refusals(comm):
         (lambda: parallel.all_reduce(comm, x), "a Communicator and a Tensor, expected"),
         (lambda: parallel.all_gather(x, comm, dim=1), "dim is 1"),
         (lambda: parallel.all_gather(x, comm, sizes=[1, 2]), "x has 3 rows"),
+        (lambda: parallel.all_gather(x, comm, sizes=3), "sizes are 3"),
         (lambda: parallel.reduce_scatter(x, comm), "3 rows, expected a multiple of 2"),
     ):
         pytest.raises(pl.ArgumentError, call).match(message)
+    with comm.group():
+        pytest.raises(pl.ArgumentError, parallel.all_gather, x, comm).match("not inside group")
     assert parallel.all_reduce(x.detach() * comm.rank, comm, op=ReduceOp.MAX).tolist() == [1] * 3

@@ -90,11 +90,20 @@ class Grouped(nn.Module):
 @pytest.mark.host
 @pytest.mark.sizes(2)
 def test_packed_projections_of_unequal_widths_and_a_split_in_two_steps(comm):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
     torch.manual_seed(0)
     whole, x = Grouped(), torch.randn(2, 6, 5)
-    split = pl.tensor_parallel(copy.deepcopy(whole), comm, {"qkv": parallel.Colwise(parts=(4, 2, 2), head_dim=3)})
-    pl.tensor_parallel(split, comm, {"out": "rowwise"})
-    torch.testing.assert_close(split(x), whole(x))
+    telling = copy.deepcopy(whole)
+    vars(telling).update(head_dim=3, num_heads=4, num_kv_heads=2)
+    for split, style in (
+        (copy.deepcopy(whole), parallel.Colwise(parts=(4, 2, 2), head_dim=3)),
+        (telling, "packed_qkv"),
+    ):
+        pl.tensor_parallel(split, comm, {"qkv": style})
+        split.qkv = checkpoint_wrapper(split.qkv)  # whose name for a parameter is not the state_dict's
+        pl.tensor_parallel(split, comm, {"out": "rowwise"})
+        torch.testing.assert_close(split(x), whole(x))
     with torch.autocast("cpu"):
         assert split(x).dtype == whole(x).dtype == torch.bfloat16
 
@@ -108,6 +117,41 @@ def test_a_model_split_on_the_meta_device_is_filled_by_a_sync(comm):
     for source in range(2):  # each rank in turn stands for a trainer, with the whole model
         pl.broadcast_weights(Tiny(seed=5) if comm.rank == source else split, comm, source, buffer_bytes=100)
     torch.testing.assert_close(split(tokens("cpu")), Tiny(seed=5)(tokens("cpu")))
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_a_model_may_have_been_used_or_made_for_inference(comm):
+    whole, ids = Tiny().double(), tokens("cpu")
+    used = copy.deepcopy(whole)
+    earlier = used(ids)
+    with torch.inference_mode():
+        made_there, split_there = copy.deepcopy(whole), pl.tensor_parallel(used, comm, PLAN)
+    with torch.no_grad():
+        torch.testing.assert_close(pl.tensor_parallel(made_there, comm, PLAN)(ids), earlier)
+    assert_trains_alike(split_there, whole, ids)
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_ranks_that_differ_on_the_plan_all_raise(comm):
+    model = Tiny()
+    pytest.raises(pl.MismatchError, pl.tensor_parallel, model, comm, {f"layers.{comm.rank}.up": "colwise"})
+    error = pl.ArgumentError if comm.rank else pl.MismatchError
+    pytest.raises(error, pl.tensor_parallel, model, comm, {"x": "colwise"} if comm.rank else PLAN).match(
+        "names no module"
+    )
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_what_a_ready_plan_or_the_meta_device_leaves_out_is_warned_of(comm):
+    model = hugging_face("llama")
+    model.model.layers[1].mlp.act_fn = nn.PReLU()
+    with pytest.warns(RuntimeWarning, match="leaves out model.layers.1.mlp.act_fn.weight and 0 more"):
+        pl.tensor_parallel(model, comm)
+    with pytest.warns(RuntimeWarning, match="no state_dict holds model.rotary_emb.inv_freq"):
+        pl.tensor_parallel(hugging_face("llama").to("meta"), comm)
 
 
 @pytest.mark.host

@@ -100,6 +100,9 @@ def test_a_split_model_goes_to_ranks_with_the_same_shares(comm):
         model = pl.tensor_parallel(Tiny(seed=mesh.dp_rank), mesh, PLAN)
         pl.broadcast_weights(model, mesh["dp"], root=1)
         torch.testing.assert_close(model(tokens("cpu")), Tiny(seed=1)(tokens("cpu")))
+        model = Tiny(seed=comm.rank)
+        pl.broadcast_weights(model if comm.rank else pl.tensor_parallel(model, mesh["pp"], PLAN), comm)  # of one rank
+        assert_same(model.state_dict(), Tiny(seed=0).state_dict())
 
 
 @pytest.mark.sizes(3)
@@ -114,6 +117,7 @@ def test_what_differs_raises_on_every_rank_and_writes_nothing(comm):
         ({"z": torch.ones(2, 3).half()}, {}, "z is torch.float16"),
         ({}, {"root": 1}, "'root': 1"),
         ({}, {"buffer_bytes": 64}, "'buffer_bytes': 64"),
+        ({"z": nn.UninitializedParameter()}, {}, "z is a UninitializedParameter"),
         ({"z": 1.0}, {}, "z is a float, expected"),
         ({"z": torch.ones(2, 3, dtype=torch.cfloat).conj()}, {}, "z is a lazy conjugate"),
         ({"z": torch.ones(3).expand(2, 3)}, {}, "z is expanded"),
