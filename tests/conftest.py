@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pynccl_lite import cuda
+from pynccl_lite.cluster.environment import of_the_job
 
 from . import fakes
 from .arrays import Arrays
@@ -19,7 +20,7 @@ from .pool import Pool
 
 os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_RAS_ENABLE"] = "0"
-for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "RANK", "WORLD_SIZE", "LOCAL_RANK", "PYNCCL_LITE_TOKEN"):
+for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "PYNCCL_LITE_TOKEN", *filter(of_the_job, os.environ)):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -4,11 +4,10 @@ from typing import Any
 
 from .. import comm
 from .files import Files
-from .placement import choose_ranks
 from .settings import Settings, Sizes
 from .sweep import sweep
 
-__all__ = ["Files", "Settings", "Sizes", "choose_ranks", "run"]
+__all__ = ["Files", "Settings", "Sizes", "run"]
 
 
 def run(settings: Settings, files: Files) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from ..cluster.placement import Placement
 from ..errors import ArgumentError
 from ..nccl import DataType, RedOp
 from .collectives import COLLECTIVES
-from .placement import Placement
 
 # nccl-tests' names. NumPy's and torch's are accepted too.
 TYPE_NAMES = {dtype: dtype.name for dtype in DataType} | {

@@ -97,6 +97,6 @@ def _describe(comm: Communicator, engine: NcclEngine | None) -> dict[str, Any]:
     gpu = engine.gpu
     sharing = comm.all_gather_json(gpu.uuid).count(gpu.uuid)
     with gpu.entered():
-        room = gpu.free_bytes() // (3 * sharing)
+        room = gpu.free_and_total_bytes()[0] // (3 * sharing)
     bus = gpu.bus_id.partition(".")[0]
     return rank | {"device": gpu.index, "device_hex": bus, "device_info": gpu.name, "uuid": gpu.uuid, "room": room}

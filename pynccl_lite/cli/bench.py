@@ -83,9 +83,10 @@ def bench(
     ] = None,
 ) -> None:
     """Measure bus bandwidth, with the flags and the table of nccl-tests."""
-    from ..bench import Files, Settings, Sizes, choose_ranks, run
+    from ..bench import Files, Settings, Sizes, run
+    from ..cluster.placement import choose_ranks
 
-    placement = choose_ranks(ranks, device, share_gpu, timeout)
+    placement = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
     settings = Settings.from_flags(
         placement,
         collective=collective,

@@ -8,7 +8,21 @@ A call passes through `arrays` (pointer and layout), `plans` (checks, and the st
 from .communicator import Communicator, unique_id
 from .graphs import Graph, capture
 from .mesh import Mesh
+from .metrics import reduce_metrics
+from .preemption import Preemption
 from .registration import Registration
 from .start import connect, init, spawn
 
-__all__ = ["Communicator", "Graph", "Mesh", "Registration", "capture", "connect", "init", "spawn", "unique_id"]
+__all__ = [
+    "Communicator",
+    "Graph",
+    "Mesh",
+    "Preemption",
+    "Registration",
+    "capture",
+    "connect",
+    "init",
+    "reduce_metrics",
+    "spawn",
+    "unique_id",
+]

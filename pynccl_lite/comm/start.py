@@ -2,13 +2,13 @@
 
 import functools
 import os
-import socket
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..cluster import wire
 from ..cluster.address import LOOPBACK, Address, listen, parse_address
 from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline
+from ..cluster.environment import on_loopback, sharing_a_gpu
 from ..cluster.job import detect
 from ..cluster.processes import pickled, run_ranks
 from ..cluster.venue import Venue, venue_at, venue_of
@@ -32,7 +32,7 @@ def init(
     nvtx: bool = False,
     **config: int | str,
 ) -> Communicator:
-    """Join the job that torchrun started, or be its only rank. The rank's GPU becomes the current one.
+    """Join the job that a launcher started, or be its only rank. The rank's GPU becomes the current one.
 
     `share_gpu` puts all ranks on one GPU, which is good for testing and says nothing about speed.
     """
@@ -102,7 +102,7 @@ def _enter_spawned(
     venue: Venue, rank: int, world_size: int, token: str, device: str | None, options: Options, share_gpu: bool
 ) -> Communicator:
     os.environ[wire.TOKEN_VARIABLE] = token
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.update(on_loopback())
     return _meet(lambda _: venue, rank, world_size, _take_device(device, rank, rank, share_gpu), options)
 
 
@@ -116,9 +116,7 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: bool) ->
     """Choose the device of a process that is one rank, and make it the current one."""
     if share_gpu:
         index = choose_device(_device_to_share(device), preferred=0, keep_current=False)
-        # NCCL takes two ranks on one GPU if it believes them to be on two machines, joined by sockets.
-        os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-rank-{rank}", NCCL_IB_DISABLE="1")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.update(sharing_a_gpu(rank))
     else:
         index = choose_device(device, preferred=local_rank, keep_current=False)
     if index != HOST:

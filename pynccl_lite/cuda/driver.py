@@ -23,6 +23,7 @@ _new = POINTER(c_void_p)
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuDeviceGetCount": (POINTER(c_int),),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
@@ -106,6 +107,18 @@ def device_count() -> int:
     count = c_int()
     call("cuDeviceGetCount", count)
     return count.value
+
+
+def version() -> int:
+    """The newest CUDA that the driver runs, such as 12040 for 12.4."""
+    call("cuDriverGetVersion", number := c_int())
+    return number.value
+
+
+def uuid_of(index: int) -> str:
+    """In hex. That of a MIG slice is the slice's own."""
+    call("cuDeviceGetUuid_v2", data := ctypes.create_string_buffer(16), index)
+    return data.raw.hex()
 
 
 def _has_gpu() -> bool:

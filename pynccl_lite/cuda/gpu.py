@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 
 from ..errors import Error
-from .driver import CAPTURE_IMPLICIT, INVALID_VALUE, NOT_READY, bare, call, create
+from .driver import CAPTURE_IMPLICIT, INVALID_VALUE, NOT_READY, bare, call, create, uuid_of
 
 PER_THREAD_STREAM = 2  # means another stream in each thread
 _COMPUTE_MAJOR = 75
@@ -21,8 +21,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         text = create_string_buffer(256)
-        call("cuDeviceGetUuid_v2", text, index)
-        self.uuid = text.raw[:16].hex()
+        self.uuid = uuid_of(index)
         call("cuDeviceGetName", text, len(text), index)
         self.name = text.value.decode()
         call("cuDeviceGetPCIBusId", text, len(text), index)
@@ -67,10 +66,9 @@ class Gpu:
 
     # Everything below must be called inside `entered()`.
 
-    def free_bytes(self) -> int:
-        free = c_size_t()
-        call("cuMemGetInfo_v2", free, c_size_t())
-        return free.value
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        call("cuMemGetInfo_v2", free := c_size_t(), total := c_size_t())
+        return free.value, total.value
 
     def synchronize(self) -> None:
         call("cuCtxSynchronize")

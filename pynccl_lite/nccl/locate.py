@@ -17,12 +17,11 @@ def open_library(path: str | os.PathLike[str] | None) -> tuple[ctypes.CDLL, str]
     A copy that is already loaded comes before the wheel, so that torch and we share one NCCL.
     One that is named or found but does not load is an error: the next may be another version.
     """
-    wheels = [os.path.join(folder, "nvidia", "nccl", "lib", SONAME) for folder in sys.path]
     for origin, candidate in (
         ("the path given", path and os.fspath(path)),
         (PATH_VARIABLE, os.environ.get(PATH_VARIABLE)),
         ("the copy already loaded", _loaded_copy()),
-        ("the pip wheel", next(filter(os.path.isfile, wheels), None)),
+        ("the pip wheel", next(iter(wheel_copies()), None)),
     ):
         if candidate:
             try:
@@ -41,6 +40,10 @@ def open_library(path: str | os.PathLike[str] | None) -> tuple[ctypes.CDLL, str]
             "Run `pip install nvidia-nccl-cu13` (nvidia-nccl-cu12 for a CUDA 12 driver), "
             f"or set {PATH_VARIABLE} to the file."
         ) from None
+
+
+def wheel_copies() -> list[str]:
+    return list(filter(os.path.isfile, (os.path.join(folder, "nvidia", "nccl", "lib", SONAME) for folder in sys.path)))
 
 
 def _loaded_copy() -> str | None:

@@ -1,42 +1,128 @@
+import itertools
+import re
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pynccl_lite as pl
-from pynccl_lite.cluster.job import detect
+from pynccl_lite.cluster import detect
+from pynccl_lite.cluster.hostlist import hosts
 from pynccl_lite.cluster.venue import venue_of
 
 from ..programs import free_port
 
-JOB = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "node", "MASTER_PORT": "29500"}
+TORCHRUN = {"RANK": 5, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "MASTER_ADDR": "node", "MASTER_PORT": 29500}
+BATCH = {
+    "SLURM_JOB_ID": 77,
+    "SLURM_JOB_NODELIST": "n[08-11]",
+    "SLURM_NTASKS": 16,
+    "SLURM_PROCID": 0,
+    "SLURM_LOCALID": 0,
+}
+STEP = BATCH | {"SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "n[09-10]", "SLURM_STEP_NUM_TASKS": 6}
+STEP |= {"SLURM_PROCID": 4, "SLURM_LOCALID": 1}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{name}": n for name, n in {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1, "LOCAL_SIZE": 2}.items()
+}
+MPICH = {"PMI_RANK": 2, "PMI_SIZE": 3, "MPI_LOCALRANKID": 2, "MPI_LOCALNRANKS": 3}
 
 
-@pytest.fixture
-def variables(monkeypatch):
-    return lambda **changes: [monkeypatch.setenv(name, str(value)) for name, value in (JOB | changes).items()]
-
-
-@pytest.mark.parametrize(("given", "host"), [("node", "node"), ("::1", "::1"), ("[::1]", "::1")])
-def test_torchrun_variables(variables, given, host):
-    variables(MASTER_ADDR=given)
-    assert detect() == (5, 1, 8, host, 29500, "torchrun", False)
+def detected(variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            if value is not None:
+                patch.setenv(name, str(value))
+        return detect()
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("variables", "expected"),
     [
-        ("RANK", "8"),
-        ("RANK", ""),
-        ("WORLD_SIZE", "two"),
-        ("LOCAL_RANK", "-1"),
-        ("MASTER_ADDR", ""),
-        ("MASTER_PORT", "0"),
+        ({}, (0, 0, 1, "127.0.0.1", None)),
+        ({"MASTER_ADDR": "node", "LOCAL_RANK": -1}, (0, 0, 1, "127.0.0.1", None)),
+        (TORCHRUN, (5, 1, 8, "node", "torchrun")),
+        (TORCHRUN | {"MASTER_ADDR": "[fe80::1%eth0]"}, (5, 1, 8, "fe80::1%eth0", "torchrun")),
+        (STEP | TORCHRUN | {"MASTER_ADDR": "::1"}, (5, 1, 8, "::1", "torchrun")),
+        (STEP, (4, 1, 6, "n09", "slurm")),
+        (STEP | {"MASTER_ADDR": "head", "PMI_RANK": 4, "PMI_SIZE": 6}, (4, 1, 6, "head", "slurm")),
+        (BATCH, (0, 0, 1, "127.0.0.1", None)),
+        (STEP | {"SLURM_STEP_ID": 4294967290}, (0, 0, 1, "127.0.0.1", None)),
+        (OPEN_MPI | {"MASTER_ADDR": "head"}, (3, 1, 4, "head", "openmpi")),
+        (STEP | OPEN_MPI, (3, 1, 4, "n08", "openmpi")),
+        (MPICH, (2, 2, 3, "127.0.0.1", "mpich")),
+        (STEP | MPICH, (2, 2, 3, "127.0.0.1", "mpich")),
     ],
 )
-def test_bad_variable_is_named(variables, name, value):
-    variables(**{name: value})
-    pytest.raises(pl.ArgumentError, pl.init).match(f"^{name} is")
+def test_the_innermost_launcher_wins(variables, expected):
+    job = detected(variables)
+    assert (job.rank, job.local_rank, job.world_size, job.master_addr, job.launcher) == expected
 
 
-def test_job_on_one_machine_listens_on_loopback_whatever_its_master_is_called(variables):
-    variables(RANK=0, LOCAL_WORLD_SIZE=8, MASTER_ADDR="localhost", MASTER_PORT=free_port())
-    with venue_of(detect(), None) as listener:
+def test_a_port_is_one_for_a_job_and_another_for_the_next_unless_given():
+    mpi = OPEN_MPI | {"MASTER_ADDR": "head", "PMIX_NAMESPACE": 5}
+    jobs = STEP, STEP | {"SLURM_JOB_ID": 78}, STEP | {"SLURM_STEP_ID": 1}, mpi, mpi | {"PMIX_NAMESPACE": 6}
+    ports = [detected(job).master_port for job in jobs]
+    assert len(set(ports)) == len(jobs) and all(1024 < port < 32768 for port in ports)
+    assert detected(STEP | {"SLURM_PROCID": 0}).master_port == ports[0]
+    assert {detected(job | {"MASTER_PORT": 1234}).master_port for job in (TORCHRUN, STEP, mpi, MPICH)} == {1234}
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "values"),
+    [
+        (TORCHRUN, "RANK", ["8", "", None, "٣"]),
+        (TORCHRUN, "WORLD_SIZE", ["two", None]),
+        (TORCHRUN, "LOCAL_RANK", ["-1"]),
+        (TORCHRUN, "LOCAL_WORLD_SIZE", ["1", "9"]),
+        (TORCHRUN, "MASTER_ADDR", ["", None, "node:29500", "n[1-2]", "[::1"]),
+        (STEP | TORCHRUN, "MASTER_PORT", ["0", None]),
+        ({"LOCAL_RANK": 1}, "WORLD_SIZE", [None]),
+        (STEP, "SLURM_PROCID", ["6", None]),
+        (STEP, "SLURM_LOCALID", ["x", None]),
+        (STEP, "SLURM_JOB_ID", [None]),
+        (STEP, "SLURM_STEP_NODELIST", ["n[1-", "n[3-1]", "a,,b", "n[]", "n[a]", "n[[1]]", "a b", ""]),
+        (OPEN_MPI, "MASTER_ADDR", [None]),
+        (OPEN_MPI, "OMPI_COMM_WORLD_SIZE", [None]),
+        (MPICH, "PMI_RANK", ["3", None]),
+    ],
+)
+def test_a_missing_or_malformed_variable_is_named(job, name, values):
+    for value in values:
+        pytest.raises(pl.ArgumentError, detected, job | {name: value}).match(f"^{name} is")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("n[1,2]", "n1 n2"),
+        ("a,b[001,003],c", "a b001 b003 c"),
+        ("r4-[09-10]", "r4-09 r4-10"),
+        ("n[9-11].x", "n9.x n10.x n11.x"),
+        ("r[1-2]n[01-02]", "r1n01 r1n02 r2n01 r2n02"),
+        ("n[0-999999999999]", "n0 n1 n2 n3 n4"),
+    ],
+)
+def test_node_lists(text, expected):
+    assert list(itertools.islice(hosts(text), 5)) == expected.split()
+
+
+@given(st.text("ab01[],-", max_size=12))
+def test_any_node_list_gives_names_or_a_value_error(text):
+    try:
+        names = hosts(text)
+    except ValueError:
+        return
+    assert re.fullmatch("[ab01-]+", next(names))
+
+
+def test_job_on_one_machine_listens_on_loopback_whatever_its_master_is_called():
+    job = detected(STEP | {"SLURM_PROCID": 0, "SLURM_STEP_NODELIST": "n09", "MASTER_PORT": free_port()})
+    with venue_of(job, None) as listener:
         assert listener.getsockname()[0] == "127.0.0.1"
+
+
+def test_a_task_that_sees_fewer_gpus_than_its_local_rank_takes_one_that_it_sees(fake):
+    from pynccl_lite.comm.start import _take_device
+
+    assert [_take_device(None, 7, local_rank, False) for local_rank in (0, 1, 2, 3)] == [0, 1, 0, 1]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from .. import cuda
-from ..cluster.deadline import checked_timeout
-from ..cluster.job import detect
 from ..errors import ArgumentError
+from .deadline import DEFAULT_TIMEOUT, checked_timeout
+from .job import detect
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,10 @@ class Placement:
         return self.device == "cuda" and not self.share_gpu
 
 
-def choose_ranks(ranks: int | None, device: str | None, share_gpu: bool, timeout: float) -> Placement:
-    """Unless told otherwise: the launcher's job; else all GPUs; else 2 ranks on a lone GPU or on the CPU."""
+def choose_ranks(
+    ranks: int | None, device: str | None, share_gpu: bool, timeout: float = DEFAULT_TIMEOUT, *, fewest: int = 1
+) -> Placement:
+    """Unless told otherwise: the launcher's job; else all GPUs; but `fewest` ranks, if need be on one GPU."""
     if device not in (None, "cuda", "cpu"):
         raise ArgumentError(f"--device is {device!r}, expected cuda or cpu")
     if share_gpu and device == "cpu":
@@ -34,12 +36,13 @@ def choose_ranks(ranks: int | None, device: str | None, share_gpu: bool, timeout
             f"{'--share-gpu' if share_gpu else '--device cuda'} needs a GPU, and this machine shows none"
         )
     device, timeout, job = "cuda" if gpus else "cpu", checked_timeout(timeout), detect()
-    if job.launcher:
+    # A lone task of srun or mpirun has been given a machine rather than a rank.
+    if job.world_size > 1 or job.launcher in ("torchrun", "pynccl-lite"):
         if ranks not in (None, job.world_size):
             raise ArgumentError(f"--ranks is {ranks}, but {job.launcher} started {job.world_size}; leave it out")
         return Placement(job.world_size, device, share_gpu, timeout, launched=True, rank=job.rank)
     if ranks is None:
-        ranks, share_gpu = (2, True) if share_gpu or gpus == 1 else (max(gpus, 2), False)
+        ranks, share_gpu = (2, True) if share_gpu or 0 < gpus < fewest else (max(gpus, fewest), False)
     if gpus and ranks > gpus and not share_gpu:
         raise ArgumentError(f"--ranks is {ranks}, but this machine shows {gpus} GPU(s); add --share-gpu to test on one")
     return Placement(ranks, device, share_gpu, timeout)

@@ -1,0 +1,71 @@
+"""Stopping all ranks at one step when the scheduler warns any of them."""
+
+import os
+import signal
+import subprocess
+import threading
+from typing import Any
+
+from ..errors import ArgumentError, Error
+from .communicator import Communicator
+from .metrics import reduce_metrics
+
+_SIGNALS = signal.SIGUSR2, signal.SIGTERM
+_SCONTROL_SECONDS = 60
+
+
+class Preemption:
+    """Within `with`, SIGUSR2 and SIGTERM only make `should_stop` true.
+
+    When the block ends well after that, rank 0 requeues the SLURM job, unless a rank has had SIGTERM: scancel sends it.
+    """
+
+    def __init__(self, comm: Communicator, *, requeue: bool = True) -> None:
+        if not isinstance(comm, Communicator):
+            raise ArgumentError(f"Preemption: comm is {comm!r}, expected a Communicator")
+        self._comm, self._may_requeue = comm, requeue
+        self._received: set[int] = set()  # here
+        self._agreed: set[int] = set()  # anywhere
+        self._handlers: dict[int, Any] = {}
+        self.requeued = False  # on rank 0
+
+    def __enter__(self) -> "Preemption":
+        if threading.current_thread() is not threading.main_thread() or self._handlers:
+            raise ArgumentError("Preemption: it handles signals, so it must be entered in the main thread, and once")
+        for number in _SIGNALS:
+            self._handlers[number] = signal.signal(number, lambda number, _: self._received.add(number))
+        return self
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had a signal. It is a collective that waits, so every rank asks at the same steps."""
+        if not self._handlers:
+            raise ArgumentError("should_stop: no signal is being caught, expected a call inside `with Preemption(...)`")
+        flags = reduce_metrics([number in self._received for number in _SIGNALS], self._comm, "max")
+        self._agreed = {number for number, flag in zip(_SIGNALS, flags, strict=True) if flag}
+        return bool(self._agreed)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if self._agreed and (error is None or (isinstance(error, SystemExit) and not error.code)):
+                self.should_stop()  # all have now saved, and a SIGTERM that came meanwhile counts
+                if self._agreed == {signal.SIGUSR2} and self._may_requeue and self._comm.rank == 0:
+                    self._requeue()
+        finally:
+            while self._handlers:
+                number, handler = self._handlers.popitem()
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _requeue(self) -> None:
+        if self.requeued or not (job := os.environ.get("SLURM_JOB_ID")):
+            return
+        try:
+            done = subprocess.run(
+                ["scontrol", "requeue", job], capture_output=True, text=True, timeout=_SCONTROL_SECONDS
+            )
+            # A requeue ends the job, and its SIGTERM may reach scontrol too.
+            problem = None if done.returncode in (0, -signal.SIGTERM) else done.stderr.strip() or "with no message"
+        except (OSError, subprocess.TimeoutExpired) as error:
+            problem = str(error)
+        if problem:
+            raise Error(f"the job was not requeued: `scontrol requeue {job}` failed: {problem}")
+        self.requeued = True
