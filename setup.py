@@ -7,7 +7,7 @@ setup(
     packages=find_packages(include=["pynccl_lite*"]),
     package_data={"pynccl_lite": ["py.typed"]},
     python_requires=">=3.10",
-    install_requires=["torch>=2.11", "numpy>=1.26", "ml_dtypes>=0.5", "typer>=0.15", "rich"],
+    install_requires=["torch>=2.11", "numpy>=1.26", "ml_dtypes>=0.5", "typer>=0.15", "rich", "nvidia-ml-py"],
     extras_require={
         "cu12": ["cupy-cuda12x", "nvidia-nccl-cu12>=2.18"],
         "cu13": ["cupy-cuda13x", "nvidia-nccl-cu13"],

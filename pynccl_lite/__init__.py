@@ -15,9 +15,23 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from . import compat, nccl, parallel
-    from .comm import Communicator, Graph, Mesh, Registration, capture, connect, init, spawn, unique_id
+    from . import cluster, compat, nccl, parallel
+    from .comm import (
+        Communicator,
+        Graph,
+        Mesh,
+        Preemption,
+        Registration,
+        capture,
+        connect,
+        init,
+        reduce_metrics,
+        spawn,
+        unique_id,
+    )
     from .compat.aphrodite import NCCLLibrary, PyNcclCommunicator
+    from .diagnostics.memory import memory_report, release_memory
+    from .diagnostics.model import check_model
     from .parallel import broadcast_weights, tensor_parallel
 
 __version__ = "0.1.0"
@@ -35,25 +49,34 @@ __all__ = [
     "NCCLLibrary",
     "NcclError",
     "PeerLostError",
+    "Preemption",
     "PyNcclCommunicator",
     "Registration",
     "broadcast_weights",
     "capture",
+    "check_model",
+    "cluster",
     "compat",
     "connect",
     "init",
+    "memory_report",
     "nccl",
     "parallel",
+    "reduce_metrics",
+    "release_memory",
     "spawn",
     "tensor_parallel",
     "unique_id",
 ]
 
-_PACKAGES = ("compat", "nccl", "parallel")
+_PACKAGES = ("cluster", "compat", "nccl", "parallel")
 _HOMES = {  # of the names that are not in .comm
     "NCCLLibrary": ".compat.aphrodite",
     "PyNcclCommunicator": ".compat.aphrodite",
     "broadcast_weights": ".parallel",
+    "check_model": ".diagnostics.model",
+    "memory_report": ".diagnostics.memory",
+    "release_memory": ".diagnostics.memory",
     "tensor_parallel": ".parallel",
 }
 

@@ -9,6 +9,9 @@ from .. import __version__
 from ..cluster.processes import RankException
 from ..errors import ArgumentError, Error
 from .bench import bench
+from .doctor import doctor
+from .explain import explain
+from .launch import launch
 
 app = typer.Typer(
     add_completion=False,
@@ -17,6 +20,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench)
+app.command()(explain)
+app.command(context_settings={"allow_interspersed_args": False})(launch)  # what follows the script is the script's
+app.command()(doctor)
 
 
 @app.callback(invoke_without_command=True)

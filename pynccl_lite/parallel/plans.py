@@ -52,8 +52,8 @@ def _warn_of_strays(model: nn.Module, styles: dict[str, Style]) -> None:
     names = (name for name, _ in model.named_parameters() if name.startswith(blocks))
     if strays := [name for name in names if name.rpartition(".")[0] not in styles]:
         warnings.warn(
-            f"the ready plan leaves out {strays[0]} and {len(strays) - 1} more beside split layers. Their gradients may "
-            "be wrong, and their shapes may not fit: add them to pl.parallel.plan_for(model), perhaps as Replicated().",
+            f"the ready plan leaves out {strays[0]} and {len(strays) - 1} more beside split layers. Their shapes or "
+            "gradients may be wrong: add them to pl.parallel.plan_for(model), perhaps as Replicated().",
             RuntimeWarning,
             stacklevel=4,
         )

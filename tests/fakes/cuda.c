@@ -11,6 +11,7 @@ static __thread int depth, mode;
 
 int cuInit(unsigned flags) { return RECORD(""); }
 int cuGetErrorName(int code, const char **name) { *name = "CUDA_ERROR_FAKE"; return 0; }
+int cuDriverGetVersion(int *version) { *version = setting("FAKE_CUDA", 13000); return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Fake GPU"); return 0; }
 int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0xa0 + device, 16); return 0; }

@@ -1,0 +1,1 @@
+"""Finding out why a job does not work: `doctor` looks at a machine, and `explain` at logs."""
