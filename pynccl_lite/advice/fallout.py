@@ -1,12 +1,13 @@
 """What goes wrong between ranks. Any of the faults can bring these about."""
 
-from .rule import Rule, Sign, completion
+from .rule import WARNING, Rule, Sign, completion
 
 _SECONDS = r"[\d.e+-]{1,12} s\b"
 _CONNECTING = (Sign(": Connect to "), Sign(": connect to "), Sign("PollConnect to "))
-_VIRTUAL = r"[^\n]{0,400}?[ \]](docker|br-|veth|virbr|cni|flannel|cali|tailscale|tun|usb)[\w.-]{0,15}:"
-_ON_A_VIRTUAL_INTERFACE = tuple(
-    Sign(phrase, _VIRTUAL, info=True) for phrase in ("NET/Socket : Using", "Bootstrap : Using", "Bootstrap: Using")
+_VIRTUAL = r"(docker|br-|veth|virbr|cni|flannel|cali|tailscale|tun|usb)[\w.-]{0,15}:"
+_ON_A_VIRTUAL_INTERFACE = (
+    Sign("NET/Socket : Using ", r"(\[[^ \n]{1,90} ){0,15}\[\d\d?\]" + _VIRTUAL, info=True),
+    Sign("INFO Bootstrap", r" ?: Using (\[0\])?" + _VIRTUAL, info=True),
 )
 _RETRIES = Sign("Connect: exceeded ", "retries|timeouts")
 _FORCED = (Sign("forcefully exiting via "),)  # torchrun kills the ranks that outlive its SIGTERM
@@ -146,7 +147,7 @@ FALLOUT = (
             Sign("failed (exitcode: ", "[1-9]", echo=True),
             Sign("srun: error: ", r"\S{1,80}: tasks? [\d,-]{1,80}: Exited with exit code", echo=True),
         ),
-        (Sign("Traceback (most recent call last)"),),
+        (Sign("Traceback (most recent call last)"), WARNING),
     ),
     Rule(
         "p2p-hang",
@@ -163,7 +164,8 @@ FALLOUT = (
         "rank is merely slow.",
         (
             Sign("Watchdog caught collective operation timeout"),
-            Sign("Received a dump signal due to a collective timeout"),
+            # torch says this after any error of NCCL's.
+            Sign("dump signal due to a collective timeout", unless=(Sign("raised the following async"),), echo=True),
             Sign("watchdog got stuck for "),
             Sign(", but didn't join collective #"),
             Sign(" failed to pass monitoredBarrier in "),

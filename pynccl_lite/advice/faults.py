@@ -11,7 +11,8 @@ _BUILD_FOR_GRAPHS = BANNER._replace(tail=r"[\d.]{5,9}\+cuda(11\.[3-9]|1[2-9])")
 _BUILD_BEFORE_GRAPHS = BANNER._replace(tail=r"[\d.]{5,9}\+cuda(10\.|11\.[0-2])")
 _ATTACHING = "Error while attaching to shared memory segment"
 _NO_HOST_CUMEM = Sign("cuMem host allocations do not appear to be working", info=True)
-_IN_USE = r"[^\n]{0,200}?([Aa]ddress already in use|EADDRINUSE)"
+_IN_USE = "Address already in use"
+_ERRNO_98 = r"(bind to|listen on) \S{1,80} \(errno: 98"
 
 FAULTS = (
     Rule(
@@ -92,13 +93,15 @@ FAULTS = (
         "Choose another port (MASTER_PORT, or torchrun's --master-port), or end the earlier job that holds it: "
         "`ss -ltnp` shows which. Jobs that share a machine need a port each.",
         (
-            Sign("rank 0 cannot listen on ", _IN_USE),
-            Sign("failed to listen on any local network address", _IN_USE),
-            Sign("The server socket has failed to ", "(bind to|listen on) " + _IN_USE, given=RAISED),
+            Sign("rank 0 cannot listen on ", r"\S{1,260} " + _IN_USE),
+            Sign("on any local network address. The server socket has failed to ", _ERRNO_98),
+            Sign("The server socket has failed to ", _ERRNO_98, given=RAISED),
             Sign("EADDRINUSE, message"),
             Sign("Error: Address already in use"),
-            Sign("[Errno 98] ", "Address already in use|error while attempting to bind"),
-            Sign("Call to bind failed", _IN_USE, unless=(Sign("RAS failed to establish a client", info=True),)),
+            Sign("[Errno 98] ", f"{_IN_USE}|error while attempting to bind"),
+            Sign(
+                "Call to bind failed", f" ?: {_IN_USE}", unless=(Sign("RAS failed to establish a client", info=True),)
+            ),
         ),
     ),
     Rule(

@@ -31,7 +31,7 @@ class Rule(NamedTuple):
 
 # From 2.30.7 on, the function's name may follow the place in the source.
 WARNS = r"\d{1,6} (\(\w{1,80}\) )?NCCL WARN "
-BANNER = Sign("NCCL version ", r"\d\.\d{1,3}\.\d{1,3}", info=True)
+BANNER = Sign("NCCL version ", r"\d\.\d{1,3}\.\d{1,3}(?=\D)", info=True)
 RAISED = (
     Sign("NCCL error in: "),
     Sign("NCCL error: "),

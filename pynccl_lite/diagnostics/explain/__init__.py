@@ -1,7 +1,7 @@
 """From logs and call records to causes, each with its lines and a fix.
 
 `reading` turns a file into blocks of text. In each, `sieve` tells which wordings may be there and `search` finds them,
-`trace` follows NCCL's trace of calls, and `silence` watches for a log that just stops. `records` reads our own call
+`trace` and `calls` compare NCCL's trace, and `silence` watches for a log that just stops. `records` reads our own call
 records. `inquiry` holds all that together, and ranks the causes.
 """
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ...advice import RULES
-from ...advice.rule import Sign
+from ...advice.rule import BANNER, Sign
 from . import silence, trace
 from .finding import Finding, Line, printable
 from .reading import BadInput, Block, blocks, chunks
 from .records import Records, is_record, read_records
-from .search import TROUBLE, Search
+from .search import TIMED_OUT, TROUBLE, Search
 from .sieve import Sieve
 
 _EVIDENCE = 8  # lines in a finding
@@ -94,7 +94,7 @@ class _Inquiry:
         for cause in order:
             rule, (lines, suspicion) = RULES[cause], cases[cause]
             context = [line for sign in rule.context for line in self._search.lines(sign)[:1]]
-            evidence = _spelt([*list(dict.fromkeys(lines))[: _EVIDENCE - len(context)], *context])
+            evidence = _spelt([*_once(lines)[: _EVIDENCE - len(context)], *context])
             findings.append(Finding(cause, evidence, rule.fix, rule.summary, suspicion))
         return findings
 
@@ -106,13 +106,16 @@ class _Inquiry:
         absent = list(itertools.islice(self._records.absences(), _EVIDENCE // 2))
         _add(cases, "collective-mismatch", _Case(differing))
         _add(cases, _TIMEOUT, _Case(absent))
-        hang = self._silence.evidence(search, self._trace.worked) if set(cases) <= {_TIMEOUT} else []
+        went_on = self._trace.worked or bool(cases or self.trouble())
+        hang = self._silence.evidence(search, went_on) if set(cases) <= {_TIMEOUT} else []
         if set(cases) <= {_DEATH}:
             cases = self._from(signs)
         _add(cases, "p2p-hang", _Case(hang, suspicion=True))
         # Without a failure, two versions are two jobs, or two libraries that never talk to each other.
-        if len(search.versions) > 1 and (cases or self.trouble()):
-            _add(cases, "version-mismatch", _Case(list(search.versions.values()), suspicion=True))
+        if len(versions := search.distinct[BANNER]) > 1 and (cases or self.trouble()):
+            _add(cases, "version-mismatch", _Case(list(versions.values()), suspicion=True))
+        # torch's message does not name the process group, and two groups may be at one sequence number.
+        _add(cases, "collective-mismatch", _Case(_at_odds(search.distinct[TIMED_OUT]), suspicion=True))
         return cases
 
     def _from(self, signs: dict[str, list[Sign]]) -> dict[str, _Case]:
@@ -133,6 +136,12 @@ def _add(cases: dict[str, _Case], cause: str, case: _Case) -> None:
         cases[cause] = _Case(case.lines + known.lines, case.suspicion and known.suspicion)
 
 
+def _at_odds(timeouts: dict[bytes, Line]) -> list[Line]:
+    """Those that have one sequence number, and different calls."""
+    numbers = [text.partition(b",")[0] for text in timeouts]
+    return [line for number, line in zip(numbers, timeouts.values(), strict=True) if numbers.count(number) > 1]
+
+
 def _in_turn(lists: list[list[Line]]) -> list[Line]:
     """One line of each wording before a second of any, since the evidence is cut short."""
     return [line for lines in itertools.zip_longest(*lists) for line in lines if line]
@@ -145,7 +154,13 @@ def _precedes(one: list[Line], other: list[Line]) -> bool:
     return bool(shared) and all(ours[file] < theirs[file] for file in shared)
 
 
+def _once(lines: list[Line]) -> list[Line]:
+    """A line may be quoted twice, around different places, and the records of all ranks hold one message."""
+    first: dict[object, Line] = {}
+    for line in lines:
+        first.setdefault(line[:2] if line.number else line.text, line)
+    return list(first.values())
+
+
 def _spelt(lines: list[Line]) -> list[str]:
-    """The first few, in the order of their files. One line may have been quoted twice, around different places."""
-    once = list({(line.file, line.number or line.text): line for line in lines}.values())[:_EVIDENCE]
-    return [str(line) for line in sorted(once, key=lambda line: line[:2])]
+    return [str(line) for line in sorted(_once(lines)[:_EVIDENCE], key=lambda line: line[:2])]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .finding import Line
 
-CHUNK = 1 << 19
+CHUNK = 1 << 18
 _OVERLAP = 2048  # more than any wording needs
 _BEFORE, _AFTER = 300, 500  # how much of a line is quoted, around the place that matched
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\([A-Z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
@@ -28,14 +28,12 @@ class Block(NamedTuple):
     file: str
     first: int  # the number of its first line, or 0 for text that has no place in the file
     text: bytes
-
-    def start_of_line(self, at: int) -> int:
-        floor = max(at - _BEFORE, 0)
-        return max(self.text.rfind(b"\n", floor, at) + 1, self.text.rfind(b"\r", floor, at) + 1, floor)
+    spare: int = 0  # a wording that starts in so many last bytes is left to the next block, which has all of it
 
     def quote(self, at: int, below: int = 0) -> list[Line]:
         """The line around a place, and some after it."""
-        start, number = self.start_of_line(at), self.first + self.text.count(b"\n", 0, at)
+        start = max(self.text.rfind(b"\n", 0, at) + 1, self.text.rfind(b"\r", 0, at) + 1, at - _BEFORE)
+        number = self.first + self.text.count(b"\n", 0, at)
         lines = enumerate(self.text[start : at + _AFTER].split(b"\n")[: below + 1], number)
         return [Line.of(self.file, self.first and i, raw.partition(b"\r")[0]) for i, raw in lines if raw.strip()]
 
@@ -74,13 +72,12 @@ def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
 def _utf8(raw: bytes) -> bytes:
     if b"\0" not in raw:
         return raw
-    # Every wording is ASCII, so this alone serves for UTF-32, and for UTF-16 that is mixed with other bytes.
-    bare = raw.replace(b"\0", b"")
+    bare = raw.translate(None, b"\0")
     if len(raw) / 2 <= len(bare) < len(raw) * 0.8 and not bare.isascii():
-        for codec in ("utf-16-le", "utf-16-be"):
-            text = raw.decode(codec, "replace")
-            if 0 < text.count("\n") == bare.count(b"\n") and "\0" not in text:
-                return text.encode()
+        even, odd = b"\n" in raw[::2], b"\n" in raw[1::2]
+        if even != odd:
+            return raw.decode("utf-16-le" if even else "utf-16-be", "replace").replace("\0", "").encode()
+    # Every wording is ASCII, so this serves for UTF-32 too, and for UTF-16 that a stray byte has put out of step.
     return bare
 
 
@@ -94,16 +91,18 @@ def _require_text(chunk: bytes) -> None:
 
 
 def blocks(file: str, pieces: Iterable[bytes]) -> Iterator[Block]:
-    number, rest = 1, b""
+    number, rest, fed = 1, b"", False
     try:
         for piece in pieces:
-            text = rest + piece
+            # Among line feeds, a lone carriage return is a progress bar's, and starts no line for grep.
+            fed = fed or b"\n" in piece
+            text = rest + (piece if fed else piece.replace(b"\r", b"\n"))
             end = text.rfind(b"\n") + 1
             if len(text) - end > _OVERLAP:
-                rest = text[-_OVERLAP:]
+                rest, spare = text[-_OVERLAP:], _OVERLAP // 2
             else:
-                text, rest = text[:end], text[end:]
-            yield _block(file, number, text)
+                text, rest, spare = text[:end], text[end:], 0
+            yield _block(file, number, text, spare)
             number += text.count(b"\n")
     except BadInput:
         yield _block(file, number, rest)
@@ -111,7 +110,5 @@ def blocks(file: str, pieces: Iterable[bytes]) -> Iterator[Block]:
     yield _block(file, number, rest)
 
 
-def _block(file: str, number: int, text: bytes) -> Block:
-    if b"\r" in text and b"\n" not in text:
-        text = text.replace(b"\r", b"\n")
-    return Block(file, number, _ESCAPE.sub(b"", text) if b"\x1b" in text else text)
+def _block(file: str, number: int, text: bytes, spare: int = 0) -> Block:
+    return Block(file, number, _ESCAPE.sub(b"", text) if b"\x1b" in text else text, spare)

@@ -1,115 +1,150 @@
-"""Comparing the calls that ranks log under NCCL_DEBUG_SUBSYS=COLL.
+"""Following the calls that ranks log under NCCL_DEBUG_SUBSYS=COLL, communicator by communicator."""
 
-The trace's opCount is no count of calls: a group takes one, sends take some, and it stays 0 on a rank that needs no
-proxy thread. So calls are paired by their position where the log has them all, and by opCount only where it does not.
-"""
-
+import itertools
 import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict, deque
 
 from ...advice.rule import BANNER
+from .calls import WIDTH, Call, Member, by_op_count, by_position
 from .finding import Line
-from .reading import Block
+from .reading import CHUNK, Block
 
-_A_CALL, _AN_INIT, _THINNED = " sendbuff 0", "- Init COMPLETE", " across cluster]"  # Ray drops lines that look alike
-_NULL_CALL = " sendbuff (nil)"
-PHRASES = (_A_CALL, _NULL_CALL, _AN_INIT, _THINNED)
+_AN_INIT, _THINNED = "- Init COMPLETE", " across cluster]"  # Ray drops lines that look alike
+_CALLS = (" sendbuff 0", " sendbuff (nil)")
+PHRASES = (*_CALLS, _AN_INIT, _THINNED)
 
-_PROCESS = rb":(\d{1,10}):\d{1,10} \[(\d{1,3})\] NCCL INFO "
-# An op above 4 is a handle, which differs between ranks.
+# This runs on every line, so it only cuts. Few calls are distinct, and `_SHAPE` reads each of those once.
 _CALL = re.compile(
-    _PROCESS + rb"(\w{1,20}): opCount (\w{1,16}) sendbuff [^ ]{1,18} recvbuff [^ ]{1,18} "
-    rb"(count \d{1,20} datatype \d\d? op (?:[0-4] )?)(?:-?\d{1,10} )?root (-?\d{1,10}) comm (\w{1,18}) "
-    rb"\[nranks=(\d{1,7})\]"
+    rb":([^:]{1,10}:[^ ]{1,10} \[[^:]{1,40}): opCount ([^ ]{1,16}) sendbuff [^ ]{1,18} recvbuff [^ ]{1,18}"
+    rb"( [^\]]{1,150})\]"
 )
-_INIT = re.compile(
-    _PROCESS + rb"(?:\w{1,40} )?comm (\w{1,18}) rank (\d{1,7}) nranks (\d{1,7}) ([^-\n]{1,200})- Init COMPLETE"
-)
+_UNNUMBERED = re.compile(_CALL.pattern.replace(b"opCount ([^ ]{1,16})", b"opCount [^ ]{1,16}"))
+_PROCESS = rb"(\d{1,10}):\d{1,10} \[(\d{1,3})\] NCCL INFO "
+_SHAPE = re.compile(_PROCESS + rb"(\w+) count (\d+) datatype (\d+) op (-?\d+) root (-?\d+) comm (\w+) \[nranks=(\d+)")
+_INIT = re.compile(b":" + _PROCESS + rb"(?:\w{1,40} )?comm (\w{1,18}) rank (\d{1,7}) nranks (\d{1,7}) (.*)")
 _ORIGIN = re.compile(rb"commId (\w{1,18})|parent (\w{1,18}) (\w{5}Count \d{1,9} color \d{1,10})")
-_COLLECTIVES = {
-    b"AllReduce",
-    b"AllGather",
-    b"ReduceScatter",
-    b"Broadcast",
-    b"Reduce",
-    b"AlltoAll",
-    b"Gather",
-    b"Scatter",
-}
-_CALLS_HELD, _MEMBERS_HELD = 60_000, 20_000
+_REDUCING = {b"AllReduce", b"ReduceScatter", b"Reduce"}
+_MOVING = {b"AllGather", b"Broadcast", b"AlltoAll", b"Gather", b"Scatter"}
+_BYTES = dict(enumerate((1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)))  # by ncclDataType_t
+_CALLS_HELD, _MEMBERS_HELD, _LONGEST_LINE = 60_000, 20_000, 600
+# Ranks that differ hardly ever go on, so the middle of a long trace is only counted, at a third of the cost.
+_FIRST_BLOCKS, _LAST_BLOCKS = (32 << 20) // CHUNK, (8 << 20) // CHUNK
 
-_Call = tuple[bytes, bytes, str, int, bytes]  # what it does, its opCount, and its file, line number and line
-
-
-@dataclass(slots=True)
-class _Member:
-    """One rank of one communicator."""
-
-    size: bytes
-    communicator: bytes = b""  # where an Init line names it
-    rank: bytes = b""
-    whole: bool = True  # the log has its calls from the first
-    sends: bool = False
-    dropped: int = 0
-    calls: list[_Call] = field(default_factory=list)
+_Route = tuple[Member | None, bytes]  # whose a collective is, and what it does
 
 
 class Trace:
     def __init__(self) -> None:
         self.worked = False  # whether a rank got past its first collective
-        self._members: dict[tuple[bytes, bytes, bytes], _Member] = {}  # by pid, GPU and the communicator's address
-        self._differences: dict[tuple[bytes, bytes], list[_Call]] = {}
+        self._members: dict[tuple[bytes, bytes, bytes], Member] = {}  # by pid, GPU and the communicator's address
+        self._routes: dict[bytes, _Route] = {}
+        self._differences: dict[tuple[bytes, bytes], list[Call]] = {}
         self._blurred: set[bytes] = set()  # communicators of which two ranks look alike
         self._begun: set[str] = set()  # files that hold the start of a job
         self._lossy = False
-        self._held = 0
+        self._waiting: deque[tuple[Block, bool, bool]] = deque()  # with whether it has calls, and Init lines
+        self._blocks = self._held = 0
 
     def read(self, block: Block, phrases: set[str]) -> None:
         self._lossy = self._lossy or (_THINNED in phrases and _THINNED.encode() in block.text)
-        if BANNER.phrase in phrases and block.file not in self._begun and b"+cuda" in block.text:
+        if BANNER.phrase in phrases and b"+cuda" in block.text:
             self._begun.add(block.file)
-        if _A_CALL in phrases or _NULL_CALL in phrases:
-            self._read_lines(block, _AN_INIT in phrases)
-        elif _AN_INIT in phrases:
-            for fields in dict.fromkeys(_INIT.findall(block.text)):
-                self._join(*fields)
-        if self._held > _CALLS_HELD or len(self._members) > _MEMBERS_HELD:
+        traced = bool(phrases.intersection(_CALLS)) and b": opCount " in block.text
+        if traced or _AN_INIT in phrases:
+            if self._waiting and self._waiting[-1][0].file != block.file:
+                self._end_file()
+            self._blocks += 1
+            self._waiting.append((block, traced, _AN_INIT in phrases))
+            if len(self._waiting) > _LAST_BLOCKS:
+                self._take(skim=self._blocks > _FIRST_BLOCKS + _LAST_BLOCKS)
+
+    def _end_file(self) -> None:
+        while self._waiting:
+            self._take(skim=False)
+        self._blocks = 0
+
+    def _take(self, skim: bool) -> None:
+        block, traced, inits = self._waiting.popleft()
+        if not traced:
+            before = block.text.split(_AN_INIT.encode())[:-1]
+            for line in dict.fromkeys(text[-_LONGEST_LINE:].rpartition(b"\n")[2] for text in before):
+                self._read_init(line)
+        elif skim and not inits:
+            self._count_calls(block)
+        else:
+            self._read_lines(block)
+        if self._held > _CALLS_HELD or max(len(self._members), len(self._routes) // 4) > _MEMBERS_HELD:
             self._compare()
             self._forget()
 
-    def _read_lines(self, block: Block, inits: bool) -> None:
-        members, file, lines, found = self._members, block.file, block.text.split(b"\n"), 0
-        for number, (line, match) in enumerate(zip(lines, map(_CALL.search, lines), strict=True), block.first):
-            if match:
-                found += 1
-                pid, gpu, name, count, shape, root, address, size = match.groups()
-                if (member := members.get((pid, gpu, address))) is None:
-                    member = members[pid, gpu, address] = _Member(size, whole=file in self._begun)
-                if name in _COLLECTIVES:
-                    member.calls.append((name + shape + root, count, file, number, line[-600:]))
-                else:
-                    member.sends = True
-            elif inits and (match := _INIT.search(line)):
-                self._join(*match.groups())
-        self._held += found
-        self._lossy = self._lossy or found != block.text.count(b" [nranks=")
+    def _count_calls(self, block: Block) -> None:
+        if self._held:
+            self._compare()
+            self._held = 0
+        calls = Counter(_UNNUMBERED.findall(block.text))
+        self._lossy = self._lossy or calls.total() != block.text.count(b" [nranks=")
+        for (head, tail), number in calls.items():
+            member, _ = self._routes.get(head + tail) or self._route(head + tail, block.file)
+            if member:
+                member.keep_last(0)
+                member.dropped += number
 
-    def _join(self, pid: bytes, gpu: bytes, address: bytes, rank: bytes, size: bytes, more: bytes) -> None:
+    def _read_lines(self, block: Block) -> None:
+        routes, file, lines = self._routes, block.file, block.text.split(b"\n")
+        if max(map(len, lines)) > _LONGEST_LINE:
+            self._lossy = self._lossy or any(line[:-_LONGEST_LINE].count(b": opCount ") for line in lines)
+            lines = [line[-_LONGEST_LINE:] for line in lines]
+        others = 0
+        for number, line, match in zip(itertools.count(block.first), lines, map(_CALL.search, lines)):
+            if match:
+                head, count, tail = match.groups()
+                member, what = routes.get(head + tail) or self._route(head + tail, file)
+                if member:
+                    member.fields += what, count, file, number, line
+                continue
+            others += 1
+            if line.find(b"- Init COMPLETE") >= 0:
+                self._read_init(line)
+            elif line.find(b" [nranks=") >= 0:  # other output has broken into it
+                self._lossy = True
+        self._held += len(lines) - others
+
+    def _route(self, text: bytes, file: str) -> _Route:
+        route: _Route = None, b""
+        if match := _SHAPE.fullmatch(text):
+            pid, gpu, name, count, dtype, op, root, address, size = match.groups()
+            if (member := self._members.get((pid, gpu, address))) is None:
+                member = self._members[pid, gpu, address] = Member(size, whole=file in self._begun)
+            if name in _REDUCING:  # an op above 4 is a handle, which differs between ranks
+                route = member, b" ".join((name, root, count, dtype, op if len(op) == 1 and op < b"5" else b""))
+            elif name in _MOVING:  # some libraries pass these as bytes
+                route = member, b"%b %b %d" % (name, root, int(count) * _BYTES.get(int(dtype), 1))
+            else:
+                member.sends = True
+        else:
+            self._lossy = True
+        self._routes[text] = route
+        return route
+
+    def _read_init(self, line: bytes) -> None:
+        if (match := _INIT.search(line)) is None:
+            return
+        pid, gpu, address, rank, size, more = match.groups()
         name = b""
         if origin := _ORIGIN.search(more):
             parent = self._members.get((pid, gpu, origin[2]))
-            name = origin[1] or (parent.communicator + origin[3] if parent and parent.communicator else b"")
+            name = origin[1] or (parent.communicator[-200:] + origin[3] if parent and parent.communicator else b"")
         before = self._members.get((pid, gpu, address))
         if before and before.communicator == name and before.rank != rank and len(self._blurred) < _MEMBERS_HELD:
             self._blurred.add(name)
-        self._members[pid, gpu, address] = _Member(size, name[-200:], rank)
+        self._members[pid, gpu, address] = Member(size, name, rank)
+        self._routes.clear()  # an address is used again once its communicator has gone
 
-    def _communicators(self) -> dict[tuple[bytes, bytes], list[_Member]]:
+    def _communicators(self) -> dict[tuple[bytes, bytes], list[Member]]:
         """Ranks that name no communicator are taken for one, if their number and their processes allow that."""
         groups, places = defaultdict(list), defaultdict(set)
         for (pid, gpu, _), member in self._members.items():
-            if member.calls or member.dropped or member.sends:
+            if member.fields or member.dropped or member.sends:
                 groups[member.communicator, member.size].append(member)
                 places[member.communicator, member.size].add((pid, gpu))
         return {
@@ -119,64 +154,28 @@ class Trace:
         }
 
     def _compare(self) -> None:
-        for member in self._members.values():
-            self.worked = self.worked or len(member.calls) > 1 or any(call[1] != b"0" for call in member.calls)
+        self.worked = self.worked or any(
+            member.held > 1 or member.fields[1::WIDTH] not in ([], [b"0"]) for member in self._members.values()
+        )
         for key, members in self._communicators().items():
             if len(members) > 1 and key not in self._differences and len(self._differences) < 100:
-                by_position = not self._lossy and all(member.whole for member in members)
-                if calls := _by_position(members) if by_position else _by_op_count(members):
+                whole = not self._lossy and all(member.whole for member in members)
+                if calls := by_position(members) if whole else by_op_count(members):
                     self._differences[key] = calls
 
     def _forget(self) -> None:
+        self._routes.clear()
         if len(self._members) > _MEMBERS_HELD:
             self._members = dict(list(self._members.items())[-_MEMBERS_HELD // 2 :])
-        busy = [member for member in self._members.values() if member.calls]
+        busy = [member for member in self._members.values() if member.fields]
         for member in busy:
-            surplus = max(len(member.calls) - _CALLS_HELD // 3 // len(busy), 0)
-            member.dropped += surplus
-            del member.calls[:surplus]
-        self._held = sum(len(member.calls) for member in busy)
+            member.keep_last(_CALLS_HELD // 3 // len(busy))
+        self._held = sum(member.held for member in busy)
 
     def finish(self) -> list[Line]:
         """The lines of the first call on which ranks differ."""
+        self._end_file()
         self._compare()
         sure = self._communicators()
         calls = next((calls for key, calls in self._differences.items() if key in sure), [])
-        return [Line.of(*call[2:]) for call in calls]
-
-
-def _by_position(members: list[_Member]) -> list[_Call]:
-    lead = max(members, key=lambda member: member.dropped + len(member.calls))
-    expected = [call[0] for call in lead.calls]
-    turns = []
-    for member in members:
-        start = max(lead.dropped, member.dropped)
-        made = [call[0] for call in member.calls[start - member.dropped :]]
-        due = expected[start - lead.dropped :][: len(made)]
-        if made != due:
-            turns.append(start + next(i for i, call in enumerate(made) if call != due[i]))
-    if not turns:
-        return []
-    places = [(member, min(turns) - member.dropped) for member in members]
-    return _rarest_first([member.calls[at] for member, at in places if 0 <= at < len(member.calls)])
-
-
-def _by_op_count(members: list[_Member]) -> list[_Call]:
-    """Lines may be missing, so two ranks differ only if each has a call under some opCount that the other lacks."""
-    members = [member for member in members if not member.sends]
-    made = [{call[:2] for call in member.calls} for member in members]
-    lead = max(made, key=len, default=set())
-    counts = [{count for _, count in lead - own} & {count for _, count in own - lead} for own in made]
-    if not any(counts):
-        return []
-    first = min(set.union(*counts), key=lambda count: (len(count), count))
-    common = set.intersection(*(calls for own in made if (calls := {call for call in own if call[1] == first})))
-    odd = [[call for call in member.calls if call[1] == first and call[:2] not in common] for member in members]
-    return _rarest_first([calls[0] for calls in odd if calls])
-
-
-def _rarest_first(calls: list[_Call]) -> list[_Call]:
-    camps = defaultdict(list)
-    for call in calls:
-        camps[call[0]].append(call)
-    return [call for camp in sorted(camps.values(), key=len)[:4] for call in camp[:3]]
+        return [Line.of(call.file, call.number, call.line) for call in calls]
