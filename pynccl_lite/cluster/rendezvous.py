@@ -94,6 +94,14 @@ def _join(address: Address, rank: int, world_size: int, card: Card, key: bytes, 
     return Meeting(dict(message["decision"]), message["name"], {0: connection}, host, key)
 
 
+def is_open(address: Address) -> bool:
+    """Whether a rank 0 is waiting there."""
+    with suppress(Error):
+        _reach(address, Deadline(1.0))[0].close()
+        return True
+    return False
+
+
 def _reach(address: Address, deadline: Deadline) -> tuple[socket.socket, str]:
     """Connect, as often as it takes for rank 0 to start, and return the connection and its challenge."""
     pause, problem = 0.005, "timed out"

@@ -14,6 +14,7 @@ from ..errors import CollectiveTimeoutError, Error
 from .address import LOOPBACK, Address, listen, parse_address
 from .deadline import Deadline
 from .job import Job
+from .rendezvous import is_open
 
 Venue = socket.socket | Address  # the listening socket on rank 0, its address elsewhere
 
@@ -30,20 +31,20 @@ def venue_of(job: Job, deadline: Deadline) -> Venue:
         return venue_at(Address(host, job.master_port), job.rank)
     from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-    # Keys outlive a restart of the ranks, and a process may meet more than once.
-    key = f"pynccl_lite/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+    key = f"pynccl_lite/{next(_meetings)}"  # a process may meet more than once
     try:
         store = TCPStore(job.master_addr, job.master_port, timeout=timedelta(seconds=deadline.left()))
         if job.rank == 0:
             listener = listen(Address(host, 0))
             store.set(key, str(Address(host, listener.getsockname()[1])))
             return listener
-        # Polled, because the store's own wait does not heed Ctrl-C.
-        while not store.check([key]):
+        # Polled, because the store's own wait does not heed Ctrl-C. The key may be from before a restart, and the
+        # count of restarts cannot tell: an agent that restarts only to follow another does not count that.
+        while not (store.check([key]) and is_open(address := parse_address(store.get(key).decode()))):
             if deadline.passed:
                 raise CollectiveTimeoutError(f"rendezvous: rank 0 did not arrive within {deadline}", [0])
             time.sleep(0.02)
-        return parse_address(store.get(key).decode())
+        return address
     except DistError as error:
         agent = Address(job.master_addr, job.master_port)
         raise Error(f"rendezvous: torchrun's agent at {agent} does not answer: {error}") from None

@@ -7,6 +7,7 @@ if [ $$ != 1 ]; then
     exec unshare --net --uts --pid --fork --kill-child --mount-proc bash "$0" "$@"
 fi
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # with 127.0.0.1 alone, getaddrinfo takes it that there is no IPv4
 hostname localhost
 folder=$1
 shift

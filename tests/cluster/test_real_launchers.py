@@ -11,12 +11,15 @@ import pytest
 from ..programs import ROOT, finish, free_port, script, start
 
 WHO = """
-    import os, pynccl_lite as pl
+    import os, time, pynccl_lite as pl
     job = pl.cluster.detect()
     with pl.init(device="cpu", timeout=60) as comm:
         everyone = comm.all_gather_json([comm.rank, job.local_rank])
-        if job.rank == 3 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
-            os._exit(1)
+        if comm.broadcast_json(os.path.exists("fail once")):
+            if job.rank == 3:
+                os.remove("fail once")
+                os._exit(1)
+            time.sleep(100)  # so the first agent restarts only because the second has, and counts no restart
         comm.barrier()
     if job.rank == 0:
         print(job.launcher, everyone)
@@ -40,11 +43,17 @@ def run(*command, folder):
 
 
 def test_two_torchrun_agents_and_a_restart(tmp_path):
-    program, port = script(tmp_path, WHO), free_port()
-    job = "--nnodes=2", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"
-    where = "--master-addr=127.0.0.1", f"--master-port={port}"
-    agents = [start("-m", "torch.distributed.run", *job, *where, f"--node-rank={node}", program) for node in range(2)]
-    assert [finish(agent).stdout for agent in agents] == ["torchrun [[0, 0], [1, 1], [2, 0], [3, 1]]\n", ""]
+    program = script(tmp_path, WHO)
+    (tmp_path / "fail once").touch()
+    job = "--nnodes=2", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"
+    where = f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1"
+    agents = [start("-m", "torch.distributed.run", *job, *where, program, cwd=tmp_path) for _ in range(2)]
+    try:
+        assert "".join(finish(agent).stdout for agent in agents) == "torchrun [[0, 0], [1, 1], [2, 0], [3, 1]]\n"
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert not (tmp_path / "fail once").exists()
 
 
 @pytest.mark.parametrize(
