@@ -22,6 +22,7 @@ os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_RAS_ENABLE"] = "0"
 for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "PYNCCL_LITE_TOKEN", *filter(of_the_job, os.environ)):
     os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles the package anew
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

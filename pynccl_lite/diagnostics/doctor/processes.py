@@ -47,7 +47,8 @@ def _started(pid: int) -> str | None:
     """None once it has ended."""
     with suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return None if fields[0] == b"Z" else fields[19].decode()
+        state, threads, started = fields[0], int(fields[17]), fields[19]
+        return None if state == b"Z" and threads <= 1 else started.decode()  # the last thread frees the GPU
     return None
 
 
