@@ -60,6 +60,7 @@ FALLOUT = (
             Sign("two processes claim rank ", r"\d"),
             Sign("ranks must agree on whether to compare and to watch their calls, "),
             Sign("broadcast_weights: nothing was written, because", r"(?!\{)", below=2),
+            Sign("MismatchError: ", echo=True),
             Sign("Detected mismatch between collectives on ranks"),
             Sign("DDP expects same model across all ranks"),
             Sign("collective mismatch error"),

@@ -111,4 +111,6 @@ def blocks(file: str, pieces: Iterable[bytes]) -> Iterator[Block]:
 
 
 def _block(file: str, number: int, text: bytes, spare: int = 0) -> Block:
+    if b"\xc2" in text:
+        text = text.replace(b"\xc2\xa0", b" ")  # no-break spaces, from a web page or a chat
     return Block(file, number, _ESCAPE.sub(b"", text) if b"\x1b" in text else text, spare)

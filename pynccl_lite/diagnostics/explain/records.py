@@ -17,6 +17,7 @@ _LARGEST = 128 << 20
 _FORMAT = "pynccl_lite call record"
 # Tools that sort keys put the calls first.
 _START = re.compile(rb'[\s\xef\xbb\xbf\xff\xfe]{0,99}\{\s{0,99}"(format"\s?:\s?"pynccl_lite|calls"\s?:\s?\[)')
+_NEXT = re.compile(r"[^\s\ufeff\ufffd\x1a]")
 _TYPES = {"operation": str, "track": str, "dtype": str, "op": str, "graph": str, "sizes": list, "recv_sizes": list}
 
 
@@ -44,8 +45,8 @@ def read_records(file: str, chunks: Iterable[bytes]) -> Iterator[Saved]:
             raise BadInput(f"starts like a call record, but has over {_LARGEST >> 20} MiB")
     text, end = held.decode(errors="replace"), 0
     try:
-        while (start := text.find("{", end)) >= 0 or not end:
-            content, end = json.JSONDecoder(strict=False).raw_decode(text, max(start, 0))
+        while start := _NEXT.search(text, end):
+            content, end = json.JSONDecoder(strict=False).raw_decode(text, start.start())
             yield _saved(file, content)
     except (ValueError, TypeError, RecursionError) as error:
         raise BadInput(f"is a damaged call record: {error}") from None
