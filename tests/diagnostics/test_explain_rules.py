@@ -1,0 +1,270 @@
+"""Lines are made from the format strings of NCCL 2.12 to 2.32, torch and the launchers."""
+
+import copy
+import pickle
+import re
+
+import pytest
+
+import pynccl_lite as pl
+from pynccl_lite.advice import RULES, advise
+from pynccl_lite.diagnostics.explain import explain_text
+from pynccl_lite.diagnostics.explain.search import Search
+from pynccl_lite.nccl import Library
+
+from ..programs import ROOT, python
+
+
+def warn(text, source="init.cc:77"):
+    return f"\ngpu-a:310:355 [0] {source} NCCL WARN {text}\n"
+
+
+def info(text, pid=310):
+    return f"gpu-a:{pid}:355 [0] NCCL INFO {text}\n"
+
+
+def causes(*parts):
+    return [finding.cause for finding in explain_text("\n".join(parts))]
+
+
+PEER = "10.1.0.7<50211>"
+CLOSED = warn(f"socketProgress: Connection closed by remote peer {PEER}")
+TIMEOUT = "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=812, OpType=ALLREDUCE, Timeout(ms)=6"
+CAPTURE = warn("NCCL cannot be captured in a graph if either it wasn't built with CUDA runtime >= 11.3 or if the")
+BIND = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 1 'invalid argument'."
+REFUSED = warn(f"socketPollConnect: connect to {PEER} returned Connection refused, exceeded error retry count after 35")
+DOCKER = info("NET/Socket : Using [0]eno1:10.1.0.6<0> [1]docker0:172.18.0.1<0>")
+NO_NUMA = info("cuMem host allocations do not appear to be working; falling back to a /dev/shm/ based implementation.")
+FULL = warn("Error: failed to extend /dev/shm/nccl-x1Yz to 5767524 bytes")
+WORDINGS = {
+    "shm-too-small": [
+        FULL,
+        warn("Error while creating shared memory segment /dev/shm/nccl-x1Yz (size 5767520)"),
+        warn("Call to posix_fallocate failed : No space left on device"),
+        "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).",
+    ],
+    "no-such-interface": [warn("Bootstrap : no socket interface found"), warn("NET/Socket : no interface found")],
+    "wrong-interface": [
+        warn(f"socketStartConnect: Connect to {PEER} failed : No route to host"),
+        warn(f"socketPollConnect: Connect to {PEER} returned 113(No route to host) errno 115(Operation now in prog)"),
+        warn(f"ncclOsSocketPollConnect to {PEER} failed with error Connection timed out"),
+        warn("socketStartConnect: Connect to 172.17.0.1<4021> failed : Connection refused"),
+        DOCKER + REFUSED,
+    ],
+    "duplicate-gpu": [
+        warn("Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 3b000"),
+        warn("Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1", "init.cc:9 (init)"),
+        "pynccl_lite.errors.MismatchError: ranks 0, 1 are on the same GPU (5f3a), expected one each.",
+    ],
+    "driver-too-old": [
+        warn("Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'"),
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",
+        info("cudaDriverVersion 11020") + CAPTURE,
+        "NCCL version 2.18.5+cuda11.8" + CAPTURE,
+    ],
+    "no-graph-support": [
+        CAPTURE,
+        info("cudaDriverVersion 12040") + "NCCL version 2.18.5+cuda11.8" + CAPTURE,
+        "NCCL version 2.18.5+cuda11.0" + CAPTURE,
+    ],
+    "gpu-out-of-memory": [
+        warn("Cuda failure 2 'out of memory'"),
+        warn("Failed to CUDA calloc async 608 bytes"),
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79 GiB",
+        "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000,000 bytes (allocated so far: 0 bytes).",
+    ],
+    "ib-retry-exceeded": [
+        warn(f"NET/IB : Got completion from peer {PEER} with error 12, opcode 0, len 0, vendor err 129 (Recv)"),
+        warn(f"NET/IB: Got completion from peer {PEER} with status=12 opcode=4 len=4 vendor err 129 (Send) hca mlx5_1"),
+        warn(f"NET/IB: Got completion from peer {PEER} with status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0)"),
+    ],
+    "gpu-direct-blocked": [
+        warn(f"NET/IB: Got completion from peer {PEER} with status=IBV_WC_LOC_PROT_ERR(4) opcode=IBV_WC_RECV(128)"),
+        warn("Call to ibv_reg_mr_iova2 failed with error Bad address"),
+    ],
+    "memlock-limit": [
+        warn("Call to ibv_reg_mr failed"),
+        warn("Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"),
+        warn("Call to ibv_create_cq failed with error Cannot allocate memory"),
+    ],
+    "peer-died": [
+        CLOSED,
+        REFUSED,
+        warn(f"ncclOsSocketProgressOpt: Call to send to {PEER} failed : Broken pipe"),
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",
+        "Failed to recv, got 0 bytes. Connection was likely closed. Did the remote server shutdown or crash?",
+        "pynccl-lite launch: rank 1 exited with status 3",
+    ],
+    "rank-killed": [
+        "pynccl-lite launch: rank 1 was killed by SIGKILL (signal 9)",
+        "pynccl-lite launch: rank 1 was killed by SIGTERM (signal 15)",
+        "PeerLostError: rank 1 was killed by signal 11 (Segmentation fault) before it returned a result",
+        "api.py:869] failed (exitcode: -9) local_rank: 0 (pid: 310) of binary: python",
+        "  exitcode  : -6 (pid: 310)",
+        "ProcessExitedException: process 0 terminated with signal SIGSEGV",
+        "slurmstepd: error: Detected 1 oom_kill event in StepId=88.0. Some of the step tasks have been OOM Killed.",
+        "srun: error: gpu-a: tasks 0-3: Killed",
+        "mpirun noticed that process rank 2 with PID 0 on node gpu-a exited on signal 9 (Killed).",
+    ],
+    "version-mismatch": [
+        warn("Mismatched NCCL version detected : rank 1 version 22703 rank 0 version 22809"),
+        "ImportError: libtorch_cuda.so: undefined symbol: ncclCommRegister",
+        "error: ranks must use one version of NCCL, but the nccl is 2.28.9 on rank 0; 2.27.3 on rank 1",
+        "NCCL version 2.21.5+cuda12.4\nNCCL version 2.22.3+cuda12.4" + warn("socketFinalizeAccept: wrong type 3 != 4"),
+    ],
+    "illegal-memory-access": [
+        warn("Cuda failure 700 'an illegal memory access was encountered'"),
+        "torch.AcceleratorError: CUDA error: device-side assert triggered",
+    ],
+    "collective-timeout": [
+        TIMEOUT,
+        "DistStoreError: Timed out after 601 seconds waiting for clients. 3/4 clients joined.",
+        "error: rendezvous: ranks 2, 3 of 4 did not arrive within 600 s",
+        "pynccl_lite.errors.CollectiveTimeoutError: barrier did not finish within 5 s",
+    ],
+    "collective-mismatch": [
+        warn(f"NET/Socket : peer {PEER} message truncated : receiving 4096 bytes instead of 1024. If you believe"),
+        warn(f"NET/IB : req 0/1 tag 3 peer {PEER} collective mismatch error, local size 64 remote size 32"),
+        "RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running collective: Collective",
+    ],
+    "nvls-unavailable": [warn(BIND), warn("Cuda failure 1 'invalid argument'", "transport/nvls.cc:12 (nvlsBind)")],
+    "cumem-host": [
+        warn("Error while attaching to shared memory segment /dev/shm/nccl-\x02\n (size 0), error: No such file (2)"),
+        warn("Cuda failure 1 'invalid argument'", "include/alloc.h:61") + info("transport/shm.cc:8 -> 1"),
+    ],
+    "gpu-unsupported": [
+        warn("cudaArch 1200 dynamic smem 82240 exceeds device/fn maxSharedMem 79856"),
+        "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    ],
+    "port-in-use": [
+        "DistNetworkError: The server socket has failed to listen on any local network address. port: 29500, "
+        "useIpv6: false, code: -98, name: EADDRINUSE, message: address already in use",
+        "RuntimeError: The server socket has failed to listen on any local network address. The server socket has "
+        "failed to bind to [::]:29500 (errno: 98 - Address already in use).",
+        "error: rank 0 cannot listen on 127.0.0.1:29500: Address already in use",
+        warn("Call to bind failed: Address already in use"),
+    ],
+}
+
+
+@pytest.mark.parametrize(("cause", "log"), [(cause, log) for cause, logs in WORDINGS.items() for log in logs])
+def test_wording_gives_its_cause_and_its_line(cause, log):
+    finding = explain_text(log)[0]
+    assert finding.cause == cause
+    for quoted in finding.evidence:
+        number, _, text = quoted.partition(": ")
+        assert log.split("\n")[int(number) - 1].strip().replace("\x02", r"\x02") == text
+    assert finding.evidence
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "",
+        info("NET/Plugin: Could not find: libnccl-net.so.") + info("Failed to open libibverbs.so[.1]"),
+        info("NET/IB : No device found.") + info("NVLS multicast support is not available on dev 0") + DOCKER + NO_NUMA,
+        info(BIND + " Proceeding without NVLS support."),
+        info("misc/ibvwrap.cc:1 Call to ibv_reg_mr failed with error Cannot allocate memory"),
+        info("[Service thread] Connection closed by localRank 0"),
+        info(f"socketPollConnect: connect to {PEER} returned No route to host, retrying (1/34) after sleep for 100 ms"),
+        info("ncclMaxSharedMem 82240 exceeds device/fn maxSharedMem 79856"),
+        warn("Call to bind failed: Address already in use") + info("RAS failed to establish a client listening socket"),
+        warn(f"NET/IB: Got completion from peer {PEER} with status=120 opcode=4 len=12 vendor err 4"),
+        warn("Error while creating shared memory segment /dev/shm/nccl-a (size 8), error: Permission denied (13)"),
+        "[W] [c10d] The server socket has failed to bind to [::]:29400 (errno: 98 - Address already in use)",
+        "NCCL version 2.21.5+cuda12.4\nNCCL version 2.28.9+cuda12.9\nstep 100 loss 1.2, timeout=600, out of memory: 0",
+        "api.py:897] Sending process 310 closing signal SIGTERM\n  exitcode  : -15 (pid: 310)",
+    ],
+)
+def test_log_that_proves_nothing_has_no_finding(log):
+    assert causes(log) == []
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ((TIMEOUT, CLOSED, FULL), ["shm-too-small", "collective-timeout", "peer-died"]),
+        ((TIMEOUT, TIMEOUT.replace("ALLREDUCE", "BROADCAST")), ["collective-mismatch", "collective-timeout"]),
+        ((TIMEOUT, TIMEOUT.replace("812, OpType=ALL", "813, OpType=")), ["collective-timeout"]),
+        ((TIMEOUT.replace("ALLREDUCE", "SEND"), TIMEOUT.replace("ALLREDUCE", "RECV")), ["collective-timeout"]),
+        ((CLOSED, "raised the following async exception", "dump signal due to a collective timeout"), ["peer-died"]),
+        ((CLOSED, TIMEOUT), ["peer-died", "collective-timeout"]),
+        ((CLOSED, "failed (exitcode: -9) local_rank: 1"), ["rank-killed", "peer-died"]),
+        ((CLOSED, "failed (exitcode: -6) local_rank: 1"), ["rank-killed", "peer-died"]),
+        ((TIMEOUT, "failed (exitcode: -6) local_rank: 1"), ["collective-timeout"]),
+        ((FULL, "pynccl-lite launch: rank 0 exited with status 1"), ["shm-too-small"]),
+        ((TIMEOUT, "via 15, forcefully exiting via 9", "  exitcode  : -9 (pid: 310)"), ["collective-timeout"]),
+        ((WORDINGS["illegal-memory-access"][0], warn("Failed to CUDA calloc 8 bytes")), ["illegal-memory-access"]),
+    ],
+)
+def test_causes_come_before_consequences_and_echoes_are_left_out(parts, expected):
+    assert causes(*parts) == expected
+
+
+SET_UP = info("comm 0x10 rank 0 nranks 2 cudaDev 0 busId 3b000 - Init COMPLETE") + "".join(
+    map(info, ("Channel 01/0 : 0[0] -> 1[1] via P2P/IPC/read", "Connected all trees"))
+)
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (SET_UP, ["p2p-hang"]),
+        (SET_UP + "[1,0]<stdout>:\n^CTraceback (most recent call last):\n  File x", ["p2p-hang"]),
+        (SET_UP + TIMEOUT.replace("812", "1"), ["p2p-hang", "collective-timeout"]),
+        (SET_UP + TIMEOUT, ["collective-timeout"]),
+        (SET_UP + "step 1 loss 9.1\n" + SET_UP, []),
+        (SET_UP + " 10%|#   | 1/10 [00:01<00:09]", []),
+        (SET_UP + info("comm 0x10 rank 0 nranks 2 cudaDev 0 busId 3b000 - Destroy COMPLETE"), []),
+        (SET_UP + warn("something new"), []),
+        (SET_UP.replace("P2P/IPC/read", "SHM/direct/direct"), []),
+    ],
+)
+def test_log_that_stops_after_peer_to_peer_set_up_is_a_suspicion(log, expected):
+    assert [(each.cause, each.suspicion) for each in explain_text(log)] == [(c, c == "p2p-hang") for c in expected]
+
+
+def test_advice_that_is_quoted_in_a_log_is_no_finding():
+    assert causes(*(f"{rule.cause}. {rule.summary}\nFix: {rule.fix}" for rule in RULES.values())) == []
+
+
+def test_phrases_are_long_enough_and_repeats_are_bounded():
+    for phrase, signs in Search().signs.items():
+        assert len(phrase) >= 11
+        for sign in signs:
+            assert not re.search(r"[*+]|,\}", re.sub(r"\\.|\[[^]]*\]", "", sign.tail)), sign
+
+
+def test_manual_lists_the_causes_in_their_order():
+    manual = (ROOT / "docs/explain.md").read_text()
+    assert re.findall(r"^\| `(\w+-[\w-]+)` \|", manual, re.MULTILINE) == list(RULES)
+    assert set(RULES) == {*WORDINGS, "p2p-hang"}
+
+
+def test_one_message_is_not_enough_for_a_rule_that_needs_more():
+    assert advise(CAPTURE).cause == "no-graph-support"
+    assert advise(REFUSED).cause == "peer-died"
+
+
+def test_error_of_the_real_library_carries_the_advice():
+    program = """
+import pickle, pynccl_lite as pl, pynccl_lite.nccl
+try:
+    pl.nccl.Library().unique_id()
+except pl.NcclError as error:
+    print(pickle.dumps(error).hex())
+"""
+    printed = python("-c", program, env={"NCCL_SOCKET_IFNAME": "=absent0"}).stdout
+    error = copy.copy(pickle.loads(bytes.fromhex(printed.split()[-1])))
+    assert error.cause == "no-such-interface"
+    assert "NCCL_SOCKET_IFNAME" in error.fix
+    assert "unless that warning is from an earlier call: no-such-interface" in str(error)
+    assert str(error).endswith(error.fix)
+    assert causes(str(error)) == ["no-such-interface"]
+
+
+def test_error_that_matches_no_rule_has_no_advice(fake_libraries):
+    with pytest.raises(pl.NcclError) as caught:
+        Library(fake_libraries / "old.so").check(3, "test")
+    assert (caught.value.cause, caught.value.fix) == (None, None)
+    assert str(caught.value).endswith("the last warning")
