@@ -79,6 +79,7 @@ FALLOUT = (
             *_signals("failed (exitcode: -"),
             *_signals(" terminated with signal ", _FATAL_NAMES, _AFTER_NAMES),
             *_signals(" exited on signal "),
+            *_signals("EXIT STRING: ", "Killed|Segmentation fault|Bus error", "Aborted|Terminated"),
             *_signals("exits with return code = -"),
             *_signals("Fatal Python error: ", "Segmentation fault|Bus error|Illegal instruction", "Aborted"),
             *_signals(" is killed by signal: ", "Killed|Segmentation fault|Bus error", "Aborted|Terminated"),

@@ -98,7 +98,7 @@ FAULTS = (
             Sign("The server socket has failed to ", _ERRNO_98, given=RAISED),
             Sign("EADDRINUSE, message"),
             Sign("Error: Address already in use"),
-            Sign("[Errno 98] ", f"{_IN_USE}|error while attempting to bind"),
+            Sign("[Errno 98] ", f"{_IN_USE}|error while attempting to bind", weak=True),
             Sign(
                 "Call to bind failed", f" ?: {_IN_USE}", unless=(Sign("RAS failed to establish a client", info=True),)
             ),
@@ -158,7 +158,8 @@ FAULTS = (
         (
             Sign("CUDA out of memory. Tried"),
             Sign("OutOfMemoryError: ", "CUDA|Out of memory allocating|Allocation on device"),
-            Sign("error: out of memory"),
+            Sign("CUDA error: out of memory"),
+            Sign("Cuda error: out of memory"),
             Sign("'out of memory'"),
             Sign("[CUDA]: out of memory"),
             Sign(": out of memory (2)"),

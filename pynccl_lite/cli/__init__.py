@@ -1,5 +1,7 @@
 """The `pynccl-lite` command: one file a subcommand, which parses, calls and prints."""
 
+import io
+import os
 import sys
 from typing import Annotated
 
@@ -34,10 +36,15 @@ def _top(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 
 def main() -> None:
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would take a closed stream's number
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="pynccl-lite")
-    except Error as error:
-        # One of our own errors says all there is to say. Any other is a fault, and needs its traceback.
+    except (Error, OSError) as error:
+        # One of our own errors, or the system's, says all there is to say. Any other needs its traceback.
         if isinstance(error, RankException):
             print(error.__cause__, file=sys.stderr)
         print(f"error: {error}", file=sys.stderr)

@@ -33,6 +33,8 @@ def doctor(
         return _terminate(terminate)
     if device not in (None, "cuda", "cpu"):
         raise ArgumentError(f"--device is {device!r}, expected cuda or cpu")
+    if share_gpu and device == "cpu":
+        raise ArgumentError("--share-gpu needs a GPU, but --device is cpu")
     examination = Examination(ranks, device, share_gpu, checked_timeout(timeout))
     write, checks = json_writer(json if examination.is_first else None), []
     for check in examination.checks():

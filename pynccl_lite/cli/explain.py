@@ -1,6 +1,5 @@
 """`pynccl-lite explain`."""
 
-import io
 import json
 import os
 import sys
@@ -35,8 +34,6 @@ def explain(
                 raise ArgumentError(f"--json would overwrite the input {file!r}, expected another file")
     explanation = explain_files(files)
     content = json.dumps({"findings": [finding._asdict() for finding in explanation.findings]}, indent=2)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     if json_file == "-":
         print(content, flush=True)
     elif explanation.findings or len(explanation.problems) < len(set(files)):

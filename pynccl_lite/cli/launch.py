@@ -34,11 +34,10 @@ def launch(
     if math.isnan(grace):
         raise ArgumentError("--grace is nan, expected seconds")
     place, command = choose_ranks(ranks, device, share_gpu), [sys.executable, *["-m"] * module, script, *(args or ())]
-    with launcher.reserved_port() as port:
-        jobs = launcher.jobs_of(place, port)
+    with launcher.planned(place) as jobs:
         presets = {job.rank: environment.unset_of(preset or (), job) for job in jobs}
         loopback = {} if place.launched else environment.on_loopback()
-        variables = {job.rank: launcher.variables_of(place, job) | loopback for job in jobs}
+        variables = {job.rank: own | loopback for job, own in jobs.items()}
         if dry_run:
             for rank, own in variables.items():
                 pairs = (own | {name: value for name, value, _ in presets[rank]}).items()

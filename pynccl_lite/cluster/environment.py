@@ -12,18 +12,19 @@ from typing import NamedTuple
 
 from ..errors import ArgumentError
 from ..nccl.settings import settings
-from .job import OUR_LAUNCHER, Job, detect
+from .job import OUR_PORT, Job, detect
 
 PRESETS = "cluster", "debug", "safe"
 
 _JOB_NAMES = (
-    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", OUR_LAUNCHER),
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", OUR_PORT),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"),
 )
 _JOB_PREFIXES = (
     *("TORCHELASTIC_", "SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SALLOC_", "SUBMITIT_", "WANDB_"),
     *("OMPI_", "PMI_", "PMIX_", "HYDI_", "MPI_LOCAL"),
 )
+_CACHE = "pynccl_lite-triton-"
 _FINDS_THE_CONTROLLER = "SLURM_CONF"  # and SLURM_CONF_SERVER
 
 
@@ -53,13 +54,16 @@ def preset(name: str, job: Job | None = None) -> list[Setting]:
     raise ArgumentError(f"preset is {name!r}, expected one of {', '.join(PRESETS)}")
 
 
+def _scratch_places() -> tuple[str, str]:
+    return os.environ.get("SLURM_TMPDIR", ""), f"/scratch/slurm_tmpdir/{os.environ.get('SLURM_JOB_ID', 'none')}"
+
+
 def _cluster(job: Job) -> list[Setting]:
     cpus = len(os.sched_getaffinity(0))
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "") if job.launcher == "slurm" else ""
     threads = str(max(1, min(cpus, int(per_task)) if per_task.isdecimal() else cpus // (job.local_world_size or cpus)))
-    places = os.environ.get("SLURM_TMPDIR", ""), f"/scratch/slurm_tmpdir/{os.environ.get('SLURM_JOB_ID', 'none')}"
-    scratch = next((place for place in places if os.path.isdir(place) and os.access(place, os.W_OK)), None)
-    cache = os.path.join(scratch or tempfile.gettempdir(), f"pynccl_lite-triton-{os.urandom(8).hex()}")
+    scratch = next((place for place in _scratch_places() if os.path.isdir(place) and os.access(place, os.W_OK)), None)
+    cache = os.path.join(scratch or tempfile.gettempdir(), _CACHE + os.urandom(8).hex())
     return [
         Setting("OMP_NUM_THREADS", threads, "ranks that each take every core slow one another down"),
         Setting("MKL_NUM_THREADS", threads, "the same, for MKL"),
@@ -110,13 +114,15 @@ def on_loopback() -> dict[str, str]:
 
 
 def of_the_job(name: str) -> bool:
+    if name in ("TRITON_CACHE_DIR", "TMPDIR"):  # as the cluster preset sets them, they go when this job does
+        return _CACHE in os.environ[name] or os.environ[name] in _scratch_places()
     return (name in _JOB_NAMES or name.startswith(_JOB_PREFIXES)) and not name.startswith(_FINDS_THE_CONTROLLER)
 
 
 @contextmanager
 def clean_env() -> Iterator[None]:
     """Hide the launcher's, the scheduler's, submitit's and wandb's variables, so that a child job is its own."""
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if of_the_job(name)}
+    hidden = {name: os.environ.pop(name) for name in list(filter(of_the_job, os.environ))}
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """Which rank this process is, from the variables that its launcher set."""
 
+import ipaddress
 import os
 import re
 import zlib
@@ -9,7 +10,7 @@ from ..errors import ArgumentError
 from .address import LOOPBACK
 from .hostlist import hosts
 
-OUR_LAUNCHER = "PYNCCL_LITE_LAUNCHED"
+OUR_PORT = "PYNCCL_LITE_PORT"  # set by our launcher, which leaves MASTER_PORT to torch.distributed
 
 _MOST = 2**31 - 1
 _TORCH_PORT = 29500
@@ -47,14 +48,13 @@ def detect() -> Job:
 
 
 def _torchrun() -> Job:
-    job = _place("pynccl-lite" if OUR_LAUNCHER in os.environ else "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")
-    if job.world_size == 1 and not _any_of("MASTER_ADDR", "MASTER_PORT"):
-        return job
-    return job._replace(
-        master_addr=_given_address() if job.world_size > 1 or _any_of("MASTER_ADDR") else LOOPBACK,
-        master_port=_given_port() if job.world_size > 1 or _any_of("MASTER_PORT") else 0,
-        local_world_size=_local_size("LOCAL_WORLD_SIZE", job),
-    )
+    ours = OUR_PORT in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    job = _place("pynccl-lite" if ours else "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if job.world_size > 1 or _any_of("MASTER_ADDR"):
+        job = job._replace(master_addr=_given_address())
+    if job.world_size > 1 or _any_of("MASTER_PORT"):
+        job = job._replace(master_port=_number(OUR_PORT, 1, 65535) if ours else _given_port())
+    return job._replace(local_world_size=_local_size("LOCAL_WORLD_SIZE", job))
 
 
 def _mpi(launcher: str, rank: str, size: str, local_rank: str, local_size: str) -> Job:
@@ -115,9 +115,14 @@ def _nodes(name: str) -> list[str]:
 
 def _given_address() -> str:
     text = _text("MASTER_ADDR")
-    if not re.fullmatch(r"[\w.-]+|(\[)?\w*:\w*:[\w:.%-]*(?(1)\])", text, re.ASCII):
-        raise ArgumentError(f"MASTER_ADDR is {text!r}, expected a host's name or address, with no port")
-    return text.strip("[]")
+    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        try:
+            ipaddress.IPv6Address(bare)
+        except ValueError:
+            raise ArgumentError(f"MASTER_ADDR is {text!r}, expected a host's name or address, with no port") from None
+        return bare
+    return text
 
 
 def _given_port() -> int:

@@ -1,6 +1,5 @@
 """The parent of a launch's ranks. It outlives the launcher and adopts the ranks' orphans, so it can end them all."""
 
-import ctypes
 import json
 import os
 import select
@@ -9,23 +8,17 @@ import socket
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from .children import SIGNALS, adopt_orphans, descendants, die_with_parent, signal_descendants
 from .deadline import Deadline, spell_seconds
-from .relay import Relay, say
+from .relay import Relay, close_lines, say, write_error
 
-SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT
-
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _TICK_SECONDS = 0.05
 _CAUSE_SECONDS = 3.0  # a rank that has failed may take longer to exit than those that it brought down
 _ENDING_SECONDS = 5.0  # where there is nothing to save
 _LEFTOVER_SECONDS = 1.0
-
-_prctl = ctypes.CDLL(None).prctl
 
 
 class Keeper:
@@ -38,6 +31,7 @@ class Keeper:
         self._ranks = [_start(command, os.environ | own, rank) for rank, own in enumerate(variables.values())]
         self._relays = [Relay(label, process) for label, process in zip(variables, self._ranks, strict=True)]
         self._failures: list[int] = []  # ranks, in the order in which they were seen to fail by themselves
+        self._lingering: list[int] = []  # ranks that have raised, but not yet exited
         self._cause: Deadline | None = None
         self._end: Deadline | None = None  # when whatever is left gets killed
         self._received: list[int] = []
@@ -49,7 +43,7 @@ class Keeper:
             if info := signal.sigtimedwait([*SIGNALS, signal.SIGCHLD], _TICK_SECONDS):
                 self._on_signal(info.si_signo)
             self._reap()
-            if select.select([self._launcher], [], [], 0)[0]:  # it has died
+            if self._is_orphaned():
                 break
             if self._limit and self._limit.passed:
                 self._timed_out = True
@@ -57,15 +51,28 @@ class Keeper:
             # After a signal, the ranks that are left keep their time to save.
             if self._failures and not self._received:
                 self._cause = self._cause or Deadline(_CAUSE_SECONDS)
-                if self._cause.passed or not self._relays[self._culprit()].tells_of_a_lost_peer():
+                victims_only = self._relays[self._culprit()].tells_of_a_lost_peer()
+                if victims_only and self._cause.passed and not self._ending:
+                    self._lingering = [rank for rank in self._running() if self._relays[rank].tells_of_a_fault()]
+                if self._cause.passed or not victims_only:
                     self._end_all()
         late = self._running()
         if not late:
             self._end_leftovers()
         self._kill_all()
-        for relay in self._relays:
-            relay.finish()
+        self._await_output()
         return self._report(late)
+
+    def _is_orphaned(self) -> bool:
+        return bool(select.select([self._launcher], [], [], 0)[0])
+
+    def _await_output(self) -> None:
+        """For as long as the reader takes, unless we are told to go, or what cannot be killed holds a pipe."""
+        patience = Deadline(_ENDING_SECONDS) if descendants() or signal.SIGINT in self._received else None
+        while any(relay.is_copying() for relay in self._relays) and not (patience and patience.passed):
+            if signal.sigtimedwait([signal.SIGINT, signal.SIGTERM], 0.01) or self._is_orphaned():
+                os._exit(1)  # a report would wait for that reader too
+        close_lines()
 
     def _running(self) -> list[int]:
         return [rank for rank, process in enumerate(self._ranks) if process.returncode is None]
@@ -91,7 +98,7 @@ class Keeper:
         if not self._ending:
             self._ending = True
             self._end_within(min(self._grace, _ENDING_SECONDS))
-            _signal_descendants(signal.SIGTERM)
+            signal_descendants(signal.SIGTERM)
 
     def _reap(self) -> bool:
         """Tell whether any child is left."""
@@ -110,7 +117,7 @@ class Keeper:
         return min(self._failures, key=lambda rank: self._relays[rank].tells_of_a_lost_peer())
 
     def _end_leftovers(self) -> None:
-        _signal_descendants(signal.SIGTERM)
+        signal_descendants(signal.SIGTERM)
         deadline = Deadline(min(self._grace, _LEFTOVER_SECONDS))
         while self._reap() and not deadline.passed:
             time.sleep(0.01)
@@ -118,17 +125,19 @@ class Keeper:
     def _kill_all(self) -> None:
         self._ending, deadline = True, Deadline(2 * _ENDING_SECONDS)
         while self._reap() and not deadline.passed:  # again and again, since they may be forking
-            _signal_descendants(signal.SIGKILL)
+            signal_descendants(signal.SIGKILL)
             time.sleep(0.01)
 
     def _report(self, late: list[int]) -> dict[str, Any]:
         statuses, failed, status = [process.returncode for process in self._ranks], None, 0
         if self._failures and signal.SIGINT not in self._received:
-            culprit = self._culprit()
+            culprit = self._lingering[0] if self._lingering else self._culprit()
             status, relay = statuses[culprit], self._relays[culprit]
             failed = int(relay.label)
             how = f"exited with status {status}" if status > 0 else f"was killed by {_spell_signal(-status)}"
-            say(f"rank {relay.label} {how}", relay)
+            if self._lingering:
+                status, how = 1, "raised an exception, and was ended before it had exited"
+            say(f"rank {relay.label} {how}", relay, traceback=status == 1 or status < 0)
             status = status if status > 0 else 128 - status
         elif self._timed_out:
             say(f"the ranks did not finish within {self._limit}")
@@ -138,36 +147,22 @@ class Keeper:
             killed = f"; {len(late)} rank(s) were killed after {spell_seconds(self._end.seconds if self._end else 0)}"
             say(f"ended on {signal.Signals(number).name}{killed * bool(late)}")
             status = 128 + number
-        if left := _descendants():
+        if error := write_error():
+            say(f"some of the ranks' output is lost: {error}")
+            status = status or 1
+        if left := descendants():
             say(f"processes {left} did not end on SIGKILL; they may be stuck in a driver")
         return {"status": status, "failed_rank": failed, "statuses": statuses, "timed_out": self._timed_out}
 
 
 def _start(command: list[str], variables: dict[str, str], rank: int) -> "subprocess.Popen[bytes]":
     def set_up() -> None:
-        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+        die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts background jobs with it ignored
 
     pipe, stdin = subprocess.PIPE, subprocess.DEVNULL if rank else None
     return subprocess.Popen(command, env=variables, stdin=stdin, stdout=pipe, stderr=pipe, preexec_fn=set_up)
-
-
-def _descendants() -> list[int]:
-    children = defaultdict(list)
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with suppress(OSError, IndexError):  # it has just ended
-            children[int(Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[1])].append(int(name))
-    found = [os.getpid()]
-    for pid in found:
-        found += children.pop(pid, ())
-    return found[1:]
-
-
-def _signal_descendants(number: int) -> None:
-    for pid in _descendants():
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
 
 
 def _spell_signal(number: int) -> str:
@@ -176,14 +171,13 @@ def _spell_signal(number: int) -> str:
 
 
 def main() -> None:
-    _prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     launcher = socket.socket(fileno=int(sys.argv[1]))
     if orders := launcher.makefile().readline():
-        outcome = Keeper(launcher, **json.loads(orders)).watch()
+        try:
+            outcome = Keeper(launcher, **json.loads(orders)).watch()
+        except OSError as error:
+            outcome = {"error": str(error)}
         with suppress(OSError):
             launcher.sendall(json.dumps(outcome).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    main()

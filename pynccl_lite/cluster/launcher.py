@@ -8,16 +8,15 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from ..errors import Error
-from . import environment, wire
+from . import children, environment, wire
 from .address import LOOPBACK
-from .job import OUR_LAUNCHER, Job, detect
-from .keeper import SIGNALS
+from .children import SIGNALS
+from .job import OUR_PORT, Job, detect
 from .placement import Placement
 
 
@@ -29,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 @contextmanager
-def reserved_port() -> Iterator[int]:
+def _reserved_port() -> Iterator[int]:
     """Bound but not listening: Linux gives it to no one else, yet rank 0 can listen on it, as often as it likes."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -37,37 +36,52 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def jobs_of(place: Placement, port: int) -> list[Job]:
-    """Of the ranks to start here: all, or under another launcher just this one."""
+@contextmanager
+def planned(place: Placement) -> Iterator[dict[Job, dict[str, str]]]:
+    """The ranks to start here, each with the variables by which a plain `init()` joins the job on the right device.
+
+    Under another launcher that is just this rank.
+    """
     if place.launched:
-        return [detect()]
-    return [Job(rank, rank, place.ranks, LOOPBACK, port, "pynccl-lite", place.ranks) for rank in range(place.ranks)]
+        job = detect()
+        yield {job: device_variables(place, job.rank)}
+        return
+    # Two, so that a script can use torch.distributed as well.
+    with _reserved_port() as ours, _reserved_port() as torchs:
+        size = str(place.ranks)
+        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(torchs)}
+        yield {
+            Job(rank, rank, place.ranks, LOOPBACK, ours, "pynccl-lite", place.ranks): (
+                {"RANK": str(rank), "LOCAL_RANK": str(rank), **shared, OUR_PORT: str(ours)}
+                | device_variables(place, rank)
+            )
+            for rank in range(place.ranks)
+        }
 
 
-def variables_of(place: Placement, job: Job) -> dict[str, str]:
-    """Those by which a plain `init()` joins the job, on the device that was asked for."""
-    names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", OUR_LAUNCHER, "LOCAL_WORLD_SIZE"
-    variables = {} if place.launched else dict(zip(names, map(str, job), strict=True))
+def device_variables(place: Placement, rank: int) -> dict[str, str]:
     if place.device == "cpu":
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    elif place.share_gpu:
-        variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        variables |= environment.sharing_a_gpu(job.rank)
-    return variables
+        return {"CUDA_VISIBLE_DEVICES": ""}
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    return {"CUDA_VISIBLE_DEVICES": first, **environment.sharing_a_gpu(rank)} if place.share_gpu else {}
 
 
 def run(
     command: Sequence[str], variables: dict[int, dict[str, str]], *, grace: float, timeout: float | None = None,
     output: IO[bytes] | None = None,
 ) -> Outcome:  # fmt: skip
-    """Run the command with each rank's variables, and pass on this process's signals. For the main thread."""
+    """Run the command with each rank's variables, and pass on this process's signals.
+
+    It is for the main thread of a process that has no other children.
+    """
     shared = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **os.environ}
-    if OUR_LAUNCHER in variables.get(0, ()):  # a job of our own
+    if OUR_PORT in variables.get(0, ()):  # a job of our own
         shared.setdefault(wire.TOKEN_VARIABLE, os.urandom(32).hex())
-        shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        shared = {name: value for name, value in shared.items() if not name.startswith("TORCHELASTIC_")}
     ours, theirs = socket.socketpair()
-    keeper_command = [sys.executable, "-m", f"{__package__}.keeper", str(theirs.fileno())]
+    keeper_command = children.python_running(f"from {__package__}.keeper import main; main()", theirs.fileno())
     before: dict[int, Any] = {}
+    children.adopt_orphans()  # in case it is the keeper that gets killed
     # The keeper inherits the mask, so it loses no signal that comes while it starts.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
@@ -96,6 +110,9 @@ def run(
         keeper.wait()
         for known, handler in before.items():
             signal.signal(known, handler)
-    if not answer:
-        raise Error(f"the process that keeps the ranks ended with status {keeper.returncode}, and they with it")
-    return Outcome(**json.loads(answer))
+        children.adopt_orphans(False)
+    outcome = json.loads(answer) if answer else {"error": f"their keeper ended with status {keeper.returncode}"}
+    if "error" in outcome:
+        children.signal_descendants(signal.SIGKILL)
+        raise Error(f"the ranks could not be run to their end: {outcome['error']}")
+    return Outcome(**outcome)

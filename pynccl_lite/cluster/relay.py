@@ -6,13 +6,12 @@ import select
 import subprocess
 import threading
 from collections import deque
-from contextlib import suppress
 from typing import IO
 
 _PATIENCE_SECONDS = 0.2  # for the end of a line: a prompt or a progress bar has none
 _LONGEST = 1 << 16
 _TRACEBACKS = b"Traceback (most recent call last)", b"Fatal Python error"
-_LOST_PEER = re.compile(rb"PeerLostError|ncclRemoteError|Connection (?:closed|reset) by peer")
+_LOST_PEER = re.compile(rb"PeerLostError|ncclRemoteError|gloo.*Connection (?:closed|reset) by peer")
 
 
 class _Output:
@@ -21,6 +20,7 @@ class _Output:
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._lock = descriptor, threading.Lock()
         self._open_by: bytes | None = None
+        self.error: OSError | None = None
         self._at_start = True  # after a line feed, or a carriage return
 
     def write(self, label: bytes, parts: list[bytes]) -> None:
@@ -32,17 +32,22 @@ class _Output:
                 self._at_start = part.endswith((b"\n", b"\r"))
             self._open_by = None if parts[-1].endswith(b"\n") else label
             data = memoryview(b"".join(pieces))
-            with suppress(OSError):  # the reader has gone, which is no reason to end a job
+            try:
                 while data:
                     select.select([], [self._descriptor], [])
                     data = data[os.write(self._descriptor, data) :]
+            except BrokenPipeError:  # the reader has had enough, which is no reason to end a job
+                pass
+            except OSError as error:
+                self.error = error
 
     def close_line(self) -> None:
         if self._open_by:
             self.write(self._open_by, [b"\n"])
 
 
-_STDOUT, _STDERR = _Output(1), _Output(2)
+_STDOUT = _Output(1)
+_STDERR = _STDOUT if os.path.sameopenfile(1, 2) else _Output(2)
 
 
 class Relay:
@@ -53,12 +58,12 @@ class Relay:
         self._tail: deque[bytes] = deque(maxlen=300)
         self._threads = [
             threading.Thread(target=self._copy, args=pair, daemon=True)
-            for pair in ((process.stdout, _STDOUT), (process.stderr, _STDERR))
+            for pair in ((process.stdout, False), (process.stderr, True))
         ]
         for thread in self._threads:
             thread.start()
 
-    def _copy(self, pipe: IO[bytes], output: _Output) -> None:
+    def _copy(self, pipe: IO[bytes], is_stderr: bool) -> None:
         held, ended = b"", False
         while not ended:
             data = b""
@@ -68,34 +73,42 @@ class Relay:
             unfinished = data and not data.endswith(b"\n") and len(parts[-1]) < _LONGEST
             held = parts.pop() if unfinished else b""
             if parts:
-                if output is _STDERR:
+                if is_stderr:
                     self._tail.extend(parts)
-                output.write(self.prefix, parts)
+                (_STDERR if is_stderr else _STDOUT).write(self.prefix, parts)
 
     def catch_up(self) -> None:
         """With a rank that has ended. Its children may keep the pipe open."""
         self._threads[1].join(2 * _PATIENCE_SECONDS)
 
-    def finish(self) -> None:
-        for thread in self._threads:
-            # A process that cannot be killed may keep the pipe open. Otherwise only a slow reader takes long.
-            thread.join(60)
-        _STDOUT.close_line()
-        _STDERR.close_line()
+    def is_copying(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
 
-    def last_words(self) -> list[bytes]:
+    def last_words(self, traceback: bool = True) -> list[bytes]:
         """Its last traceback, or else its last few lines."""
         tail = list(self._tail)
-        starts = [index for index, line in enumerate(tail) if any(mark in line for mark in _TRACEBACKS)]
+        starts = [index for index, line in enumerate(tail) if traceback and any(mark in line for mark in _TRACEBACKS)]
         return tail[starts[-1] if starts else -5 :]
 
     def tells_of_a_lost_peer(self) -> bool:
         return any(map(_LOST_PEER.search, self.last_words()))
 
+    def tells_of_a_fault(self) -> bool:
+        return _TRACEBACKS[0] in b"".join(self.last_words()) and not self.tells_of_a_lost_peer()
 
-def say(message: str, quoting: Relay | None = None) -> None:
+
+def close_lines() -> None:
+    _STDOUT.close_line()
+    _STDERR.close_line()
+
+
+def write_error() -> OSError | None:
+    return _STDOUT.error or _STDERR.error
+
+
+def say(message: str, quoting: Relay | None = None, traceback: bool = True) -> None:
     """The launcher's own word. What it quotes comes again, since the other ranks' output may have buried it."""
-    if quoting and (words := quoting.last_words()):
+    if quoting and (words := quoting.last_words(traceback)):
         _STDERR.write(b"", [b"\n"])
         _STDERR.write(quoting.prefix, words)
     _STDERR.write(b"", [f"pynccl-lite launch: {message}\n".encode()])

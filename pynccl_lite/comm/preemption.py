@@ -33,8 +33,11 @@ class Preemption:
         if threading.current_thread() is not threading.main_thread() or self._handlers:
             raise ArgumentError("Preemption: it handles signals, so it must be entered in the main thread, and once")
         for number in _SIGNALS:
-            self._handlers[number] = signal.signal(number, lambda number, _: self._received.add(number))
+            self._handlers[number] = signal.signal(number, self._receive)
         return self
+
+    def _receive(self, number: int, _: object) -> None:
+        self._received.add(number)
 
     def should_stop(self) -> bool:
         """Whether any rank has had a signal. It is a collective that waits, so every rank asks at the same steps."""
@@ -56,8 +59,10 @@ class Preemption:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _requeue(self) -> None:
-        if self.requeued or not (job := os.environ.get("SLURM_JOB_ID")):
+        job, array, task = (os.environ.get(f"SLURM_{name}_ID") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
+        if self.requeued or not job:
             return
+        job = f"{array}_{task}" if array and task else job  # the last task's own id means the whole array
         try:
             done = subprocess.run(
                 ["scontrol", "requeue", job], capture_output=True, text=True, timeout=_SCONTROL_SECONDS
@@ -69,3 +74,12 @@ class Preemption:
         if problem:
             raise Error(f"the job was not requeued: `scontrol requeue {job}` failed: {problem}")
         self.requeued = True
+
+
+def _let_a_child_be_ended() -> None:
+    """multiprocessing ends its workers by SIGTERM, and waits. They go on ignoring SIGUSR2, which is not for them."""
+    if isinstance(owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption):
+        signal.signal(signal.SIGTERM, owner._handlers.get(signal.SIGTERM) or signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_let_a_child_be_ended)

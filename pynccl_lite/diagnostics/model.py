@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..comm import Communicator, Mesh
 from ..errors import ArgumentError, name_ranks
+from ..parallel.packing import bytes_of
 from ..parallel.shares import shares_of
 
 _CHUNK = 1 << 21  # elements at a time, which bounds the memory that it takes
@@ -64,7 +65,7 @@ def check_model(
         raise ArgumentError(f"check_model: got {got}, expected a torch module, and a Mesh, Communicator or None")
     if not all(isinstance(limit, Real) and float(limit) >= 0 for limit in (max_range, max_std)):
         raise ArgumentError(f"check_model: the limits are {max_range!r} and {max_std!r}, expected numbers from 0")
-    patterns = [may_be_zero] if isinstance(may_be_zero, str) else may_be_zero
+    patterns = [may_be_zero] if isinstance(may_be_zero, str) else may_be_zero or ()
     stage, shares = mesh["pp"].rank if isinstance(mesh, Mesh) else 0, shares_of(model)
     own = [
         (stage, name, str(shares.get(x)), *_survey(x, checksum=mesh is not None))
@@ -96,7 +97,7 @@ def _judge(
             yield "drift", f"its replicas differ, between {' and '.join(map(name_ranks, versions.values()))}"
         summaries = [summary for summary, _ in versions if summary]
         if len(summaries) < len(versions):
-            yield "meta", "it is on the meta device, and has no values"
+            yield "meta", "it has no values yet: it is lazy, or on the meta device"
         worst = max(summaries, key=lambda each: (each.nans, each.infs, each.high - each.low), default=_Summary())
         whole = whole.joined(worst)
     if whole.nans:
@@ -114,12 +115,12 @@ def _judge(
 @torch.no_grad()
 def _survey(x: Tensor, *, checksum: bool) -> tuple[_Summary | None, int]:
     """Integers are counters and indices, so they are only compared."""
-    if x.is_meta:
+    if nn.parameter.is_lazy(x) or x.is_meta:
         return None, -1
     x = x.dequantize() if x.is_quantized else x if x.layout is torch.strided else x.to_dense()
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     summary, total = _Summary(), 0
-    for chunk in x.contiguous().view(-1).split(_CHUNK) if x.numel() else ():
+    for chunk in bytes_of(x).view(x.dtype).split(_CHUNK) if x.numel() else ():
         if checksum:  # of the bytes, each with a weight of its own. Integers wrap round alike on every GPU.
             bits = chunk.view(torch.uint8).long()
             weights = torch.arange(1, len(bits) + 1, device=x.device).mul_(0x3779B97F4A7C15F1)

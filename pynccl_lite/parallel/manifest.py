@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..comm import Communicator
 from ..errors import ArgumentError, MismatchError
-from .packing import Specs
+from .packing import Specs, bytes_of
 from .shares import Share, shares_of
 
 _COMPILED = "_orig_mod."  # what torch.compile puts in a module's names
@@ -135,7 +135,7 @@ def _check_ties(comm: Communicator, manifest: Manifest, ties: list[dict[str, str
 
 def _equal(x: Tensor, y: Tensor) -> bool:
     """Bit for bit, so NaNs too."""
-    return torch.equal(*(each.detach().to(x.device).contiguous().view(-1).view(torch.uint8) for each in (x, y)))
+    return torch.equal(bytes_of(x), bytes_of(y.to(x.device)))
 
 
 def _refuse(problems: dict[int, str]) -> None:

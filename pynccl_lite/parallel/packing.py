@@ -37,6 +37,11 @@ def as_copyable(x: Tensor) -> Tensor:
     return x if x.dtype in _COPYABLE else x.view(_INTEGERS[x.itemsize])
 
 
+def bytes_of(x: Tensor) -> Tensor:
+    """Its elements in order. `view` alone refuses one element that has a stride."""
+    return x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
 @functools.lru_cache(4)
 def lay_out(specs: Specs, limit: int) -> list[Batch]:
     """`limit` is a multiple of the alignment."""

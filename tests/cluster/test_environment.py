@@ -52,6 +52,7 @@ def test_a_child_job_sees_nothing_of_this_one():
     job = dict.fromkeys(
         ("RANK", "MASTER_PORT", "SLURM_PROCID", "SBATCH_X", "SUBMITIT_X", "WANDB_RUN_ID", "PMI_FD"), "1"
     )
+    job |= {"TRITON_CACHE_DIR": preset("cluster", Job())[3].value, "SLURM_TMPDIR": "/job", "TMPDIR": "/job"}
     os.environ.update(job, SLURM_CONF="kept", RANKING="kept")
     before = dict(os.environ)
     with pytest.raises(KeyError), clean_env():

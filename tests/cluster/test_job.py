@@ -75,7 +75,7 @@ def test_a_port_is_one_for_a_job_and_another_for_the_next_unless_given():
         (TORCHRUN, "WORLD_SIZE", ["two", None]),
         (TORCHRUN, "LOCAL_RANK", ["-1"]),
         (TORCHRUN, "LOCAL_WORLD_SIZE", ["1", "9"]),
-        (TORCHRUN, "MASTER_ADDR", ["", None, "node:29500", "n[1-2]", "[::1"]),
+        (TORCHRUN, "MASTER_ADDR", ["", None, "node:29500", "n[1-2]", "[::1", "a:1:2"]),
         (STEP | TORCHRUN, "MASTER_PORT", ["0", None]),
         ({"LOCAL_RANK": 1}, "WORLD_SIZE", [None]),
         (STEP, "SLURM_PROCID", ["6", None]),

@@ -50,6 +50,16 @@ def test_ranks_meet_and_their_lines_are_labelled(tmp_path, device):
     assert sorted(done.stdout.splitlines()) == expected
 
 
+def test_a_script_may_hold_torchs_port_as_well(tmp_path):
+    program = """
+        import os, socket, pynccl_lite as pl
+        if os.environ["RANK"] == "0":
+            store = socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        print(pl.init().world_size)
+    """
+    assert python(*LAUNCH, "--ranks", 2, "--device", "cpu", script(tmp_path, program)).stdout.count("] 2\n") == 2
+
+
 def test_under_another_launcher_it_joins_that_job(tmp_path):
     command = "--no-python", sys.executable, *LAUNCH, "--device", "cpu", script(tmp_path, SUM)
     assert sorted(torchrun(2, *command).stdout.splitlines()) == [f"[rank {r}] torchrun cpu 3.0 []" for r in range(2)]
@@ -88,6 +98,12 @@ def test_output_arrives_whole_whatever_it_is(tmp_path):
     [
         ("1 / 0", 1, "ZeroDivisionError: division by zero", "exited with status 1"),
         ("print('no data', file=sys.stderr) or sys.exit(7)", 7, "no data", "exited with status 7"),
+        (
+            "atexit.register(time.sleep, 99), comm.abort(), {}['key']",
+            1,
+            "KeyError",
+            "raised an exception, and was ended before it had exited",
+        ),
         ("ctypes.string_at(0)", 139, "Fatal Python error", "was killed by SIGSEGV (signal 11)"),
     ],
 )
@@ -126,6 +142,27 @@ def test_nothing_survives(tmp_path, number, status):
         for process in (bystander, launcher):
             process.kill()
             process.communicate()
+
+
+def test_nothing_survives_the_keeper_either(tmp_path):
+    launcher = start(*LAUNCH, "--device", "cpu", script(tmp_path, STUBBORN), tmp_path)
+    until(lambda: len(list(tmp_path.glob("*.pid"))) == 2, 30)
+    os.kill(int(Path(f"/proc/{next(tmp_path.glob('*.pid')).stem}/stat").read_text().split()[3]), signal.SIGKILL)
+    assert "their keeper ended with status -9" in finish(launcher, 1).stderr
+    until(lambda: not any(alive(path.stem) for path in tmp_path.glob("*.pid")))
+
+
+def test_odd_surroundings(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "select.py").write_text("raise ImportError")
+    program = script(tmp_path / "src", "print('result')")
+    launch = (
+        f"{sys.executable} -c 'import sys; del sys.path[0]; import pynccl_lite.cli as c; c.main()' launch {program}"
+    )
+    for redirection, status, text in (("", 0, "result"), (">&-", 0, ""), (">/dev/full", 1, "output is lost")):
+        shell = f"import os; os.execlp('sh', 'sh', '-c', {f'{launch} {redirection}'!r})"
+        done = python("-c", shell, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, status=status)
+        assert text in done.stdout + done.stderr
 
 
 def test_what_a_finished_job_leaves_running_is_ended(tmp_path):

@@ -7,6 +7,8 @@ import pytest
 
 import pynccl_lite as pl
 
+from ..programs import python
+
 USR2, TERM = signal.SIGUSR2, signal.SIGTERM
 
 
@@ -68,3 +70,24 @@ def test_a_failed_save_is_not_requeued_and_a_failed_requeue_is_an_error(scontrol
         pytest.raises(pl.ArgumentError, pl.Preemption(comm).should_stop).match("inside `with")
         with ThreadPoolExecutor() as threads:
             pytest.raises(pl.ArgumentError, threads.submit(pl.Preemption(comm).__enter__).result).match("main thread")
+
+
+def test_a_task_of_an_array_requeues_itself_alone(scontrol, monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "42")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
+    with pl.init(device="cpu") as comm:
+        train(comm, scontrol, [USR2], [])
+    assert (scontrol / "calls").read_text() == "requeue 42_2\n"
+
+
+def test_a_forked_worker_can_still_be_ended():
+    program = """if True:
+        import multiprocessing, time, pynccl_lite as pl
+        context = multiprocessing.get_context("fork")
+        with pl.Preemption(pl.init(device="cpu")):
+            worker = context.Process(target=lambda: ready.set() or time.sleep(20))
+            ready = context.Event()
+            worker.start(), ready.wait(), worker.terminate(), worker.join()
+        print(worker.exitcode)
+    """
+    assert python("-c", program).stdout == "-15\n"

@@ -103,10 +103,15 @@ def test_the_smallest_setting_that_works_is_found_and_is_still_a_failure(needed,
         return trial.Attempt(place.ranks, setting, needed <= {*setting, "one rank" * (place.ranks == 1)})
 
     place = Placement(4, "cuda", False, 1)
-    attempts = trial.search(place, attempt)
-    first, *_, last = trial.check_attempts(place, attempts)
+    first, *_, last = trial.check_attempts(place, trial.search(place, attempt), attempts := [])
     assert first.status == "failure" and last.detail.endswith(advice)
     assert [list(each.setting) for each in attempts[:3]] == [[], ["NCCL_P2P_DISABLE"], ["NCCL_IB_DISABLE"]]
+
+
+def test_a_failure_that_happens_once_is_not_put_down_to_a_fallback():
+    place, passes = Placement(2, "cuda", False, 1), iter([False, True, True])
+    coming = trial.search(place, lambda place, setting: trial.Attempt(2, setting, next(passes)))
+    assert list(trial.check_attempts(place, coming, []))[-1].detail == "it fails only now and then"
 
 
 def test_every_copy_of_libnccl_is_listed_with_its_version(fake_libraries, tmp_path, monkeypatch):
@@ -132,7 +137,11 @@ def test_variables(monkeypatch, tmp_path):
         "NCCL_SOCKET_IFNAM": ("eth0", "warning", "did you mean NCCL_SOCKET_IFNAME?"),
         "NCCL_IB_GDR_LEVEL": ("2", "warning", "removed in NCCL 2.4"),
         "NCCL_BLOCKING_WAIT": ("1", "warning", "TORCH_NCCL_BLOCKING_WAIT"),
-        "NCCL_P2P_DISABLE": ("true", "warning", "no number as 0"),
+        "NCCL_P2P_DISABLE": ("true", "warning", "reads this as 0"),
+        "NCCL_BUFFSIZE": ("4M", "warning", "reads this as 4"),
+        "NCCL_ALGO": ("Rnig", "warning", "use Ring, Tree"),
+        "NCCL_PROTO": ("^LL128;allreduce:simple,ll", "ok", ""),
+        "nccl_debug_file": ("x", "warning", "did you mean NCCL_DEBUG_FILE?"),
         "NCCL_SHM_DISABLE": ("1", "warning", "unset it"),
         "NCCL_CHECK_POINTERS": ("0", "ok", ""),
         "NCCL_NSOCKS_PERTHREAD": ("4", "ok", ""),

@@ -168,3 +168,9 @@ def test_our_own_failures_are_understood_from_the_log_and_from_the_records(tmp_p
     for cause in run_job(fail_in_each_way, 2, "cpu", tmp_path)[0]:
         for paths in ([tmp_path / f"{cause}.log"], (tmp_path / cause).iterdir()):
             assert [finding.cause for finding in explain_files(paths).findings] == [cause]
+
+
+@pytest.mark.parametrize("prefix", ["[default0]:", "0: ", "Jan 01 10:00:00 ", "10:00:00:"])
+def test_a_trace_behind_a_prefix_on_a_host_with_a_short_name(prefix):
+    lines, expected = TRACES["counts differ"]
+    assert differing([prefix + "n1:" + line.partition(":")[2] for line in lines]) == expected

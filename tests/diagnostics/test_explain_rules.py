@@ -104,6 +104,7 @@ WORDINGS = {
         "ProcessExitedException: process 0 terminated with signal SIGSEGV",
         "slurmstepd: error: Detected 1 oom_kill event in StepId=88.0. Some of the step tasks have been OOM Killed.",
         "srun: error: gpu-a: tasks 0-3: Killed",
+        "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)",
         "mpirun noticed that process rank 2 with PID 0 on node gpu-a exited on signal 9 (Killed).",
     ],
     "version-mismatch": [

@@ -18,6 +18,7 @@ def test_each_fault_is_found_by_name(monkeypatch):
     monkeypatch.setattr(checker, "_CHUNK", 7)
     model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 30), nn.Linear(2, 2, device="meta"))
     model.register_buffer("empty", torch.ones(0, 3))
+    model.register_buffer("strided", torch.ones(1, 4)[:, 0])
     model.register_buffer("narrow", torch.ones(3).to(torch.float8_e4m3fn))
     assert kinds(pl.check_model(model)) == {("3.weight", "meta"), ("3.bias", "meta")}
     del model[3]

@@ -65,9 +65,8 @@ class Examination:
 
     def _of_communication(self) -> Iterator[Check]:
         place = choose_ranks(*self._wishes, fewest=2)
-        self.facts["attempts"] = attempts = trial.search(place)
-        self.facts["smallest_setting"] = trial.smallest_setting(attempts)
-        return trial.check_attempts(place, attempts)
+        yield from trial.check_attempts(place, trial.search(place), self.facts["attempts"])
+        self.facts["smallest_setting"] = trial.smallest_setting(self.facts["attempts"])
 
     def as_json(self, checks: list[Check]) -> Any:
         return _plain({"ok": all(check.status != "failure" for check in checks), "checks": checks, **self.facts})

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from ...cluster.children import python_running
 from ...cuda import driver
 from ...errors import Error
 from ...nccl import abi, locate
@@ -62,9 +63,7 @@ def _known_to_the_linker() -> list[str]:
 
 def _load(path: str) -> Copy:
     try:
-        done = subprocess.run(
-            [sys.executable, "-c", _LOADER, path], capture_output=True, text=True, timeout=_LOADING_SECONDS
-        )
+        done = subprocess.run(python_running(_LOADER, path), capture_output=True, text=True, timeout=_LOADING_SECONDS)
     except subprocess.TimeoutExpired:
         return Copy(path, None, None, not path, f"it did not load within {_LOADING_SECONDS} s")
     if done.returncode or not (answer := re.search(r"^(\d+) (.*)\Z", done.stdout, re.MULTILINE)):

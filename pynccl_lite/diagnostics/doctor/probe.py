@@ -57,7 +57,7 @@ def _try_all(comm: Communicator, size: int) -> None:
         expect("graph replay", y, total)
 
 
-if __name__ == "__main__":
+def main() -> None:
     with init(timeout=float(sys.argv[1])) as joined:
         for each in _SIZES:
             _try_all(joined, each)

@@ -44,17 +44,27 @@ _HARMFUL = {  # the values that are, and how
     "NCCL_ALGO": (_ANY, "NCCL cannot choose the fastest algorithm, and fails a call that this one lacks"),
     "NCCL_PROTO": ("(?i)[^^]*LL128.*", "LL128 corrupts data on hardware that does not support it"),
     "NCCL_DEBUG": ("(?i)TRACE", "logging every step slows every call"),
+    "NCCL_IB_TIMEOUT": ("[1-9]|1[0-3]", "it is an exponent, and this leaves InfiniBand under 34 ms for each try"),
     "NCCL_CHECK_POINTERS": (_ON, "checking pointers slows every call"),
     "CUDA_LAUNCH_BLOCKING": (_ON, "every kernel is waited for, which is slow, and can deadlock two communicators"),
 }
 _NUMBER = re.compile(r"NCCL_\w+_(ENABLE|DISABLE|TIMEOUT|NCHANNELS|CTAS|GID_INDEX)|NCCL_BUFFSIZE")
-_LEVELS = "NONE", "VERSION", "WARN", "ATTN", "INFO", "ABORT", "TRACE"
+_ONE, _LEVEL, _LIST = "{}", "{}|[0-9]+", r"((\w+:)?\^?({})([,;]|\Z))+"
+_PATHS = "LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS"
+_WORDS = {  # the form of a value, and the words in it
+    "NCCL_DEBUG": (_ONE, "NONE|VERSION|WARN|ATTN|INFO|ABORT|TRACE"),
+    "NCCL_P2P_LEVEL": (_LEVEL, _PATHS),
+    "NCCL_NET_GDR_LEVEL": (_LEVEL, _PATHS),
+    "NCCL_ALGO": (_LIST, "Ring|Tree|CollnetDirect|CollnetChain|NVLS|NVLSTree|PAT"),
+    "NCCL_PROTO": (_LIST, "LL|LL128|Simple"),
+}
 
 
 def check_variables(library: Copy, found: list[Interface]) -> Iterator[Check]:
     values = settings()
-    if "CUDA_LAUNCH_BLOCKING" in os.environ:
-        values["CUDA_LAUNCH_BLOCKING"] = Value(os.environ["CUDA_LAUNCH_BLOCKING"], ENVIRONMENT)
+    for name, text in os.environ.items():
+        if name == "CUDA_LAUNCH_BLOCKING" or name.upper().startswith("NCCL_"):
+            values[name] = Value(text, ENVIRONMENT)
     read = set(strings_in(library.path, rb"(NCCL_[A-Z0-9_]+)\0")) if values else set()
     for name, (text, source) in sorted(values.items()):
         shown = f"{text!r}{f' in {source}' * (source != ENVIRONMENT)}"
@@ -93,10 +103,11 @@ def _of_the_value(name: str, text: str, found: list[Interface]) -> Check | None:
     if name == "NCCL_IB_HCA" and text:
         problem = _of_a_filter(name, text, adapters(), "adapter")
         return problem and problem._replace(status="warning")  # NCCL then uses sockets
-    if _NUMBER.fullmatch(name) and text and not re.match(r"\s*[-+]?[0-9]", text):
-        return Check(name, "warning", "NCCL reads what is no number as 0", "write a number, such as 1")
-    if name == "NCCL_DEBUG" and text and text.upper() not in _LEVELS:
-        return Check(name, "warning", "no level that NCCL has, so it logs nothing", "use WARN or INFO")
+    if _NUMBER.fullmatch(name) and text and not re.fullmatch(r"\s*[-+]?([0-9]+|0[xX][0-9a-fA-F]+)\s*", text):
+        start = re.match(r"\s*[-+]?[0-9]+", text)
+        return Check(name, "warning", f"NCCL reads this as {int(start[0]) if start else 0}", "write a plain number")
+    if name in _WORDS and text and not re.fullmatch(_WORDS[name][0].format(_WORDS[name][1]), text, re.IGNORECASE):
+        return Check(name, "warning", "no value that NCCL knows", f"use {_WORDS[name][1].replace('|', ', ')}")
     if name == "NCCL_IB_DISABLE" and re.fullmatch(_ON, text) and adapters():
         return Check(name, "warning", "machines talk over sockets, beside InfiniBand", "unset it unless it is needed")
     if name in _HARMFUL and re.fullmatch(_HARMFUL[name][0], text):

@@ -16,7 +16,7 @@ _DISTINCT = 32
 # It stops at a warning or a backslash, since a log's line ends may have been lost or escaped.
 _INFO = re.compile(rb"NCCL INFO [^\r\nN\\]{0,999}(?:N(?!CCL WARN)[^\r\nN\\]{0,999}){0,30}")
 # Worth showing when no rule matches.
-TROUBLE = (WARNING, *RAISED, Sign("pynccl_lite: communicator ", below=1))
+TROUBLE = (WARNING, *RAISED, Sign("CUDA error: "), Sign("pynccl_lite: communicator ", below=1))
 # The sizes of the other operations may differ between ranks, and sends have sequence numbers of their own.
 TIMED_OUT = Sign(
     "operation timeout: WorkNCCL(SeqNum=",

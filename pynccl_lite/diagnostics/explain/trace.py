@@ -15,7 +15,7 @@ PHRASES = (*_CALLS, _AN_INIT, _THINNED)
 
 # This runs on every line, so it only cuts. Few calls are distinct, and `_SHAPE` reads each of those once.
 _CALL = re.compile(
-    rb":([^:]{1,10}:[^ ]{1,10} \[[^:]{1,40}): opCount ([^ ]{1,16}) sendbuff [^ ]{1,18} recvbuff [^ ]{1,18}"
+    rb":([0-9]{1,10}:[0-9]{1,10} \[[^:]{1,40}): opCount ([^ ]{1,16}) sendbuff [^ ]{1,18} recvbuff [^ ]{1,18}"
     rb"( [^\]]{1,150})\]"
 )
 _UNNUMBERED = re.compile(_CALL.pattern.replace(b"opCount ([^ ]{1,16})", b"opCount [^ ]{1,16}"))
