@@ -114,7 +114,7 @@ def test_ranks_with_different_nccl_are_refused(fake):
     from ..test_nccl_engine import meet
 
     libraries = [pl.nccl.Library(fake.folder / name) for name in ("old.so", "new.so")]
-    with mock.patch.object(meeting, "Library", libraries.pop):
+    with mock.patch.object(meeting, "Library", lambda _: libraries.pop()):
         for future in meet(0, 1):
             pytest.raises(pl.MismatchError, future.result).match(r"one version of NCCL.* 2\.18\.1 on rank")
 

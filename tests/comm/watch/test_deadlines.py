@@ -229,6 +229,7 @@ def test_watchdog_leaves_a_long_capture_alone(comm, how):
 
     with fresh(comm, timeout=math.inf) as own:
         x, stream = torch.zeros(1, device=comm.device), cupy.cuda.Stream.from_external(own.stream)
+        own.stream.wait_stream(torch.cuda.current_stream())
 
         def work(calls):
             for _ in range(calls):

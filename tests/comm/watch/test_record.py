@@ -10,7 +10,7 @@ import pytest
 
 import pynccl_lite as pl
 
-from ...jobs import fresh
+from ...jobs import ON_EACH_DEVICE, fresh, run_job
 
 
 def brief(comm, *keys):
@@ -77,9 +77,13 @@ def test_last_2000_calls_are_kept_and_saved(comm, xp, tmp_path):
     }
 
 
-@pytest.mark.sizes(1)
-def test_a_million_calls_do_not_grow_memory(comm):
-    x = __import__("numpy" if comm.engine == "host" else "cupy").ones(4)
+@ON_EACH_DEVICE
+def test_a_million_calls_do_not_grow_memory(device):
+    run_job(make_a_million_calls, 1, device, seconds=200)  # in a new process, with no freed memory to hide growth in
+
+
+def make_a_million_calls(rank):
+    x = rank.xp.ones(4)
 
     def growth(call, times=1_000_000):
         def usage():
@@ -92,13 +96,13 @@ def test_a_million_calls_do_not_grow_memory(comm):
             call()
         return usage() - before
 
-    with fresh(comm, timeout=600) as own:
+    with rank.join() as own:
         growth(lambda: own.broadcast(x), 20_000)
         nccls_own = 0
-        if comm.engine == "nccl":  # from 2.27.3 to 2.29.2 it leaks an allocation for each call at one rank
+        if own.engine == "nccl":  # from 2.27.3 to 2.29.2 it leaks an allocation for each call at one rank
             bare, handle, pointer = own._engine.library.ncclBroadcast, own._engine._handle.cell, x.data.ptr
             nccls_own = growth(lambda: bare(pointer, pointer, 4, 1, 0, handle, 0))[1]
         blocks, resident = growth(lambda: own.broadcast(x))
-    print(f"{comm.engine}: {blocks} Python blocks, {resident} resident bytes, of which NCCL's own {nccls_own}")
+    print(f"{own.engine}: {blocks} Python blocks, {resident} resident bytes, of which NCCL's own {nccls_own}")
     assert blocks < 1000
     assert resident < 1.05 * nccls_own + (4 << 20)
