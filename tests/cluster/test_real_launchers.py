@@ -72,7 +72,7 @@ def test_mpirun(tmp_path, launcher, flags):
 def test_slurm_with_and_without_srun_and_a_requeue(tmp_path):
     program, example = script(tmp_path, WHO), ROOT / "examples"
     (tmp_path / "job.sbatch").write_text(re.sub("#SBATCH --gpus.*", "", (example / "job.sbatch").read_text()))
-    session = f"""
+    commands = f"""
         set -e
         lines() {{ until [ "$(grep -c "$2" $1 2>/dev/null)" = $3 ]; do sleep 0.1; done; }}
         gone() {{ while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done; }}
@@ -93,7 +93,7 @@ def test_slurm_with_and_without_srun_and_a_requeue(tmp_path):
         scancel $job && gone
     """
     output = run(
-        "bash", ROOT / "tests/cluster/one_node_slurm.sh", tmp_path / "slurm", "bash", "-c", session, folder=tmp_path
+        "bash", ROOT / "tests/cluster/one_node_slurm.sh", tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path
     )
     assert output.splitlines() == [
         "slurm [[0, 0], [1, 1], [2, 2]]",
