@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import (
     ArgumentError,
+    CheckpointError,
     ClosedError,
     CollectiveTimeoutError,
     DisabledError,
@@ -33,11 +34,14 @@ if TYPE_CHECKING:
     from .diagnostics.memory import memory_report, release_memory
     from .diagnostics.model import check_model
     from .parallel import broadcast_weights, tensor_parallel
+    from .parallel.checkpoint import export_checkpoint, load_checkpoint, save_checkpoint
+    from .parallel.sharding import capture_step, clip_grad_norm_, full_state_dict, gathered, no_sync, shard, state_bytes
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "CheckpointError",
     "ClosedError",
     "CollectiveTimeoutError",
     "Communicator",
@@ -54,17 +58,27 @@ __all__ = [
     "Registration",
     "broadcast_weights",
     "capture",
+    "capture_step",
     "check_model",
+    "clip_grad_norm_",
     "cluster",
     "compat",
     "connect",
+    "export_checkpoint",
+    "full_state_dict",
+    "gathered",
     "init",
+    "load_checkpoint",
     "memory_report",
     "nccl",
+    "no_sync",
     "parallel",
     "reduce_metrics",
     "release_memory",
+    "save_checkpoint",
+    "shard",
     "spawn",
+    "state_bytes",
     "tensor_parallel",
     "unique_id",
 ]
@@ -78,6 +92,9 @@ _HOMES = {  # of the names that are not in .comm
     "memory_report": ".diagnostics.memory",
     "release_memory": ".diagnostics.memory",
     "tensor_parallel": ".parallel",
+    **dict.fromkeys(("shard", "no_sync", "clip_grad_norm_", "capture_step"), ".parallel.sharding"),
+    **dict.fromkeys(("gathered", "full_state_dict", "state_bytes"), ".parallel.sharding"),
+    **dict.fromkeys(("save_checkpoint", "load_checkpoint", "export_checkpoint"), ".parallel.checkpoint"),
 }
 
 

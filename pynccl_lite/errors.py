@@ -23,6 +23,10 @@ class ClosedError(Error):
     """A call was made after `close()` or `abort()`."""
 
 
+class CheckpointError(Error):
+    """A checkpoint could not be written, or one of its files is missing, cut or altered."""
+
+
 class NcclError(Error, RuntimeError):
     """libnccl returned the result `code`, called `name`. `warning` is the last one it logged.
 

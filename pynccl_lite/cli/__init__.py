@@ -13,6 +13,7 @@ from ..errors import ArgumentError, Error
 from .bench import bench
 from .doctor import doctor
 from .explain import explain
+from .export import export
 from .launch import launch
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ app.command()(bench)
 app.command()(explain)
 app.command(context_settings={"allow_interspersed_args": False})(launch)  # what follows the script is the script's
 app.command()(doctor)
+app.command()(export)
 
 
 @app.callback(invoke_without_command=True)

@@ -137,6 +137,17 @@ class State:
                 return liaison.check(About(doing, op=word), deadline) is None
             return len(set(self.engine.all_gather_bytes(word.encode()))) == 1
 
+    def in_step(self, doing: str, word: str) -> bool:
+        """Like `all_say`, for ranks that may have made different calls: it does not wait for a GPU to finish those."""
+        if (liaison := self.health.liaison) and self.engine.streams:
+            self.require_enabled(doing)
+            try:
+                return liaison.check(About(doing, op=word), self.health.deadline()) is None
+            except BaseException as error:
+                raise self.failed(error) from None
+        with self.waiting(doing, About(doing)):  # the host engine notices a peer that is in another call
+            return len(set(self.engine.all_gather_bytes(word.encode()))) == 1
+
     def _enter(self, *calls: About) -> None:
         if record := self.health.record:
             for call in calls:

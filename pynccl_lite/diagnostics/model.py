@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..comm import Communicator, Mesh
 from ..errors import ArgumentError, name_ranks
 from ..parallel.packing import bytes_of
-from ..parallel.shares import shares_of
+from ..parallel.sharding.guards import places_of
 
 _CHUNK = 1 << 21  # elements at a time, which bounds the memory that it takes
 
@@ -57,7 +57,7 @@ def check_model(
 ) -> list[Problem]:  # fmt: skip
     """The parameters and buffers that hold NaN, Inf, only zeros, or values too far apart.
 
-    With a mesh or communicator it is a collective: shares are judged as one tensor, replicas are compared bit for
+    With a mesh or communicator it is a collective: a tensor's parts are judged as one, replicas are compared bit for
     bit, and every rank gets the same answer.
     """
     if not (isinstance(model, nn.Module) and isinstance(mesh, Mesh | Communicator | None)):
@@ -66,9 +66,9 @@ def check_model(
     if not all(isinstance(limit, Real) and float(limit) >= 0 for limit in (max_range, max_std)):
         raise ArgumentError(f"check_model: the limits are {max_range!r} and {max_std!r}, expected numbers from 0")
     patterns = [may_be_zero] if isinstance(may_be_zero, str) else may_be_zero or ()
-    stage, shares = mesh["pp"].rank if isinstance(mesh, Mesh) else 0, shares_of(model)
+    stage, places = mesh["pp"].rank if isinstance(mesh, Mesh) else 0, places_of(model)
     own = [
-        (stage, name, str(shares.get(x)), *_survey(x, checksum=mesh is not None))
+        (stage, name, str(places.get(x)), *_survey(x, checksum=mesh is not None))
         for name, x in (*model.named_parameters(), *model.named_buffers())
     ]
     everyones = [own] if mesh is None else (mesh.comm if isinstance(mesh, Mesh) else mesh).all_gather_json(own)

@@ -34,7 +34,7 @@ def plan_for(model: Any) -> dict[str, str | Style]:
     plan = {f"{paths[model.base_model]}.{pattern}".lstrip("."): style for pattern, style in blocks.items()}
     # A config's plan also covers variants of its model. A parameter that it names stays in, to be refused.
     names = [*paths.values(), *dict(model.named_parameters())]
-    plan = {pattern: style for pattern, style in plan.items() if _matching(pattern, names)}
+    plan = {pattern: style for pattern, style in plan.items() if paths_matching(pattern, names)}
     if not plan:
         raise ArgumentError(f"the plan in the config of this {type(model).__name__} names none of its modules")
     _warn_of_strays(model, styles_by_path(model, plan))
@@ -68,7 +68,7 @@ def styles_by_path(model: nn.Module, plan: Plan) -> dict[str, Style]:
         style = BY_NAME.get(given.replace("-", "_").lower()) if isinstance(given, str) else given
         if not isinstance(style, Style):
             raise ArgumentError(f"the style of {pattern!r} is {given!r}, expected one of {', '.join(BY_NAME)}")
-        if not (matching := _matching(str(pattern), paths)):
+        if not (matching := paths_matching(str(pattern), paths)):
             close = difflib.get_close_matches(str(pattern), paths, n=1, cutoff=0.5)
             raise ArgumentError(f"{pattern!r} names no module" + "".join(f"; there is {path!r}" for path in close))
         for path in matching:
@@ -77,7 +77,7 @@ def styles_by_path(model: nn.Module, plan: Plan) -> dict[str, Style]:
     return styles
 
 
-def _matching(pattern: str, paths: Iterable[str]) -> list[str]:
+def paths_matching(pattern: str, paths: Iterable[str]) -> list[str]:
     """A wildcard stays within one part of a dotted name."""
     parts = pattern.split(".")
     return [

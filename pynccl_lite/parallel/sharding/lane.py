@@ -1,0 +1,59 @@
+"""The side stream on which data-parallel collectives run."""
+
+from typing import Any
+
+import torch
+
+from ...comm import Communicator
+from ...errors import ArgumentError, MismatchError
+
+Ticket = Any  # an event, or None where nothing need be waited for
+
+_OUT_OF_STEP = (
+    "the ranks ran different units, or got gradients for different ones. At stages 0 and 1, pass find_unused=True; "
+    "at 2 and 3, also choose units= so that every rank runs each, in one order"
+)
+
+
+class Lane:
+    """`with lane:` makes it the current stream, once it has caught up with the stream that computes.
+
+    Memory is allocated and freed on the computing stream alone, which must `wait` for the lane's use of it first.
+    On the CPU there are no streams, and everything has happened when it returns.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self.device = torch.device(comm.device)
+        self.stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
+        self.ticket: Ticket = None  # for all that the last block enqueued
+        self.trail: list[int] = []  # what the collectives since the last comparison were for
+
+    def __enter__(self) -> None:
+        if self._comm._dispatcher.sink:
+            raise ArgumentError("a sharded model needs the results of its collectives at once, so not inside group()")
+        if self.stream:
+            self._computing = torch.cuda.current_stream(self.device)
+            self.stream.wait_stream(self._computing)
+            torch.cuda.set_stream(self.stream)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, MismatchError):
+            error.args = (f"{error}\nProbably {_OUT_OF_STEP}",)
+        if self.stream:
+            torch.cuda.set_stream(self._computing)
+            self.ticket = self.stream.record_event()
+
+    def wait(self, ticket: Ticket) -> None:
+        if ticket is not None:
+            torch.cuda.current_stream(self.device).wait_event(ticket)
+
+    def compare_trails(self) -> None:
+        """Units are of one size, so NCCL would mix up those of ranks that took different paths, and never say."""
+        word, self.trail = str(hash(tuple(self.trail))), []
+        comm = self._comm
+        if comm.world_size == 1 or (self.stream and torch.cuda.is_current_stream_capturing()):
+            return
+        if not comm._dispatcher.in_step("compare_units", word):
+            comm.abort()  # its calls may be waiting for ones that will never come
+            raise MismatchError(_OUT_OF_STEP)

@@ -1,0 +1,153 @@
+"""What cannot be right raises, and names the remedy."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import pynccl_lite as pl
+
+from ..models import PLAN
+from ..training import SGD, assert_same, assert_trains_alike, backward, batch, loss_of, tiny
+
+pytestmark = [pytest.mark.host, pytest.mark.sizes(2)]
+
+
+def refused(match):
+    return pytest.raises(pl.ArgumentError, match=match)
+
+
+def test_bad_arguments_change_nothing(comm):
+    model = tiny()
+    for options, message in [
+        ({"stage": 4}, "stage is 4, expected one of 0, 1, 2, 3"),
+        ({"stage": True}, "stage is True"),
+        ({"prefetch": "PRE"}, "expected one of 'pre', 'post', 'none'"),
+        ({"param_dtype": "bf16"}, "param_dtype is 'bf16'"),
+        ({"reduce_dtype": torch.int32}, "reduce_dtype is torch.int32"),
+        ({"units": ["Blok"]}, "matches no module. The model's classes are Tiny, Embedding, Sequential, Block"),
+        ({"units": [("layers.7", True)]}, "matches no module"),
+        ({"units": [3]}, "expected a class, a class name, or a pair"),
+        ({"units": 3}, "expected a list"),
+        ({"init_fn": 3}, "init_fn is 3"),
+    ]:
+        with refused(message):
+            pl.shard(model, comm, **options)
+    torch.testing.assert_close(model.state_dict(), tiny().state_dict())
+    for bad, message in [
+        (nn.ReLU(), "no parameters"),
+        (nn.LazyLinear(3), "weight is lazy"),
+        (nn.Embedding(3, 3, sparse=True), "sparse=True"),
+        (pl.tensor_parallel(tiny(), comm, PLAN), "expected the Mesh that was given to tensor_parallel"),
+        (nn.Sequential(pl.shard(model, comm)), "sharded already"),
+        (None, "got a NoneType and a Communicator"),
+    ]:
+        with refused(message):
+            pl.shard(bad, comm)
+    with refused("got a Sequential, expected the Tiny that was given to shard"):
+        pl.clip_grad_norm_(model.layers, 1.0)
+    with refused("not sharded"), pl.no_sync(tiny()):
+        pass
+
+
+def test_ranks_that_differ_all_raise(comm):
+    with pytest.raises(pl.MismatchError, match="stage="):
+        pl.shard(tiny(), comm, stage=comm.rank)
+    with pytest.raises(pl.MismatchError, match=r"on rank 1, weight is \(3, 2\).*on the first it is \(2, 3\)"):
+        pl.shard(nn.Linear(3 - comm.rank, 2 + comm.rank, bias=False), comm)
+    with pytest.raises((pl.MismatchError, pl.ArgumentError)[comm.rank], match="stage is 9"):
+        pl.shard(tiny(), comm, stage=9 * comm.rank)
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "LBFGS"])
+def test_optimizers_that_need_whole_matrices(comm, name):
+    model = pl.shard(nn.Linear(4, 4, bias=False), comm, stage=1)
+    model(torch.ones(4)).sum().backward()
+    with refused(f"{name} needs whole parameters.*stage=0"):
+        getattr(torch.optim, name)(model.parameters()).step(lambda: 0)
+
+
+def test_adafactor_is_right_at_stage_0(comm):
+    assert_trains_alike(tiny(), comm, [0], lambda parameters: torch.optim.Adafactor(parameters, eps=(1e-4, 1e-3)))
+
+
+def test_a_plain_state_dict_or_copy(comm):
+    model = pl.shard(tiny(), comm, stage=1)
+    for module in (model, model.layers[1].up):
+        with refused("full_state_dict.*save_checkpoint.*gathered"):
+            module.state_dict()
+    with pytest.raises(TypeError, match="use full_state_dict"):
+        copy.deepcopy(model)
+    with refused(r"head.bias is \(3,\), expected the whole \(37,\)"):
+        model.load_state_dict({"head.bias": torch.ones(3)}, strict=False)
+    assert_same(pl.shard(tiny(), comm, stage=0), pl.shard(tiny(), comm, stage=0).state_dict())
+
+
+def test_changes_after_sharding(comm):
+    for change, message in [
+        (lambda model: model.head.bias.requires_grad_(False), "head.bias has had requires_grad changed"),
+        (lambda model: model.float(), "embed.weight has been moved, cast or replaced"),
+        (lambda model: setattr(model.head, "bias", None), "head.bias has been moved, cast or replaced"),
+    ]:
+        change(model := pl.shard(tiny(), comm))
+        with refused(message):
+            model(batch(0, "cpu"))
+
+
+def test_gradients_that_would_not_be_averaged(comm):
+    model, ids = pl.shard(tiny(), comm, stage=1), batch(0, "cpu")
+    optimizer = SGD(model.parameters())
+    with pl.no_sync(model):
+        backward(model, ids)
+    for call in (optimizer.step, lambda: pl.clip_grad_norm_(model, 1)):
+        with refused("run the last backward outside no_sync"):
+            call()
+    optimizer.zero_grad(set_to_none=False)
+    with refused("set_to_none=True"):
+        backward(model, ids)
+    optimizer.zero_grad()
+    with refused("head.bias was used outside the forward pass of its unit"):
+        (loss_of(model, ids) + model.head.bias.sum()).backward()
+    with refused("create_graph=True"):
+        torch.autograd.grad(
+            model.layers(x := torch.ones(1, 2, 8).double().requires_grad_()).sum(), x, create_graph=True
+        )
+    with pl.gathered(model):
+        loss, late = loss_of(model, ids), SGD(model.parameters())
+        with refused("inside gathered"):
+            optimizer.step()
+    with refused("inside gathered"):
+        loss.backward()
+    with refused("a gathered copy of embed.weight"):
+        late.step()
+
+
+class Stashing(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.extra = self.weight.square().sum()
+        return y
+
+
+def test_a_loss_that_goes_round_the_outputs_never_reads_freed_weights(comm):
+    model = pl.shard(nn.Sequential(Stashing(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)), comm)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (model(torch.ones(4)).sum() + model[0].extra).backward()
+    model = pl.shard(Stashing(4, 4), comm, stage=0)
+    model(torch.ones(4))
+    model.extra.backward()
+    with refused("the loss came from no tensor that the model returned"):
+        SGD(model.parameters()).step()
+
+
+def test_meta_tensors_that_nothing_sets(comm):
+    with torch.device("meta"):
+        models = [nn.Linear(3, 3) for _ in range(3)]
+        models[1].register_buffer("table", torch.arange(3))
+    with refused("bias was left without values"):
+        pl.shard(models[0], comm, init_fn=lambda module: nn.init.ones_(module.weight))
+    with refused("table was left without values"):
+        pl.shard(models[1], comm)
+    with refused("init_fn has replaced weight"):
+        pl.shard(models[2], comm, init_fn=lambda module: setattr(module, "weight", nn.Parameter(torch.ones(3, 3))))
