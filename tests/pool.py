@@ -17,6 +17,7 @@ TEST_SECONDS = 120
 
 
 def serve(world, *pipes):
+    os.environ["OMP_NUM_THREADS"] = "1"  # or torch's idle threads spin on the cores that the other ranks need
     pipe = pipes[world.rank]
     pipe.send(os.getpid())
     comms = {world.world_size: world}

@@ -35,3 +35,10 @@ def test_weight_sync(device):
     both = [start(EXAMPLES / "weight_sync.py", role, address, env=on(device)) for role in ("server", "trainer")]
     served, trained = ([float(line.split()[1]) for line in finish(each).stdout.splitlines()] for each in both)
     assert len(served) == 3 and served == trained and served[2] < served[0]
+
+
+@ON_EACH_DEVICE
+def test_train_sharded(device):
+    lines = python(EXAMPLES / "train_sharded.py", env=on(device)).stdout.splitlines()
+    assert [line.split(":")[0] for line in lines] == ["step 0 on 2", "step 15 on 2", "step 30 on 1", "step 45 on 1"]
+    assert float(lines[2].split()[-1]) < float(lines[0].split()[-1]) / 4

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
         grads = _gradients(parameter for parameter, place in self.places.items() if self.counts(place))
         exact = any(parameter.dtype == torch.float64 for parameter in self.places)
         dtype, device = torch.float64 if exact else torch.float32, next(iter(self.places), torch.empty(0)).device
-        norm = torch.nn.utils.get_total_norm(grads, norm_type).to(device, dtype)
+        norm = torch.nn.utils.get_total_norm(grads or [torch.zeros(1, device=device)], norm_type).to(dtype)
         for comm in (self.shard, self.tp, self.pp):
             if comm and comm.world_size > 1:  # gathered, since NCCL's "max" would drop a NaN
                 norm = torch.linalg.vector_norm(comm.all_gather(norm, stream=current_stream(comm)), norm_type)

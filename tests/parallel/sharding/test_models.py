@@ -211,10 +211,11 @@ def test_without_find_unused_a_missing_gradient_is_zeros_and_a_warning(comm):
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize(("stage", "skipping"), [(0, False), (3, False), (0, True), (3, True)])
 def test_ranks_that_run_different_units_raise_at_once(comm, stage, skipping, tmp_path):
-    own = fresh(comm, timeout=30)
+    own = fresh(comm, timeout=8)
     model = pl.shard(Branches(), own, stage=stage)
     taken = ((0, 1), (0,))[comm.rank] if skipping else (comm.rank,)
-    with ends_with((pl.MismatchError, pl.PeerLostError), 10, match=None if skipping else "different units"):
+    # Calls of unequal sizes may get an error from NCCL first, and a rank may hear of the other's end first.
+    with ends_with(pl.Error, 6, match="different units" if stage == 0 and not skipping else None):
         taking(*taken)(model, batch(0, *rank_in(comm)))
     with pytest.raises(pl.Error):
         pl.save_checkpoint(tmp_path / "never", model)
