@@ -27,6 +27,12 @@ SIZES = (2, 512), (16, 1024)
 VOCABULARY, WIDTH, DEPTH, HEAD = 256, 768, 12, 64
 WARM_UP = 12  # DDP must have run 11 steps before a capture
 MIB = 2**20
+PAIRS = [
+    ("stage 3", "FSDP2"),
+    ("stage 3", "FSDP2 without resharding"),
+    ("stage 3 without resharding", "FSDP2 without resharding"),
+    ("stage 0", "DDP"),
+]
 
 
 class Block(nn.Module):
@@ -137,6 +143,7 @@ def step_times(comm, size, rounds):
     ids, steps = tokens(comm, *size), {}
     for mode, captured in (("eager", False), ("captured", True)):
         steps[f"stage 3, {mode}"] = ours(comm, ids, captured, stage=3)
+        steps[f"stage 3 without resharding, {mode}"] = ours(comm, ids, captured, reshard_after_forward=False)
         steps[f"stage 0, {mode}"] = ours(comm, ids, captured, stage=0)
         steps[f"FSDP2, {mode}"] = torchs(fsdp2, ids, captured)
         steps[f"FSDP2 without resharding, {mode}"] = torchs(functools.partial(fsdp2, reshard=False), ids, captured)
@@ -239,12 +246,10 @@ def main():
         header("ms a step at 1 rank", *sizes)
         for name in times[0]:
             row(name, *(each[name] for each in times))
-        header("the peer's best time / ours", *sizes)
-        for own, peer in (("stage 3", "FSDP2"), ("stage 0", "DDP")):
+        header("the peer's time / ours", *sizes)
+        for own, peer in PAIRS:
             for mode in ("eager", "captured"):
-                peers = [name for name in times[0] if name.startswith(peer) and name.endswith(mode)]
-                ratios = (min(each[name] for name in peers) / each[f"{own}, {mode}"] for each in times)
-                row(f"{own} and {peer}, {mode}", *ratios)
+                row(f"{peer} / {own}, {mode}", *(each[f"{peer}, {mode}"] / each[f"{own}, {mode}"] for each in times))
         header("blocks of width 128, stage 3", "host's ms a step", "most gathered, MiB")
         for depth, costs in depths.items():
             row(depth, *costs)

@@ -59,7 +59,13 @@ class TorchGraph:
     def end(self) -> None:
         with warnings.catch_warnings():  # at one rank an in-place collective is nothing at all
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            self._graph.capture_end()
+            try:
+                self._graph.capture_end()
+            except RuntimeError:  # which leaves torch's generators refusing to work until a capture ends well
+                empty = self._cuda.CUDAGraph()
+                empty.capture_begin(capture_error_mode="relaxed")
+                empty.capture_end()
+                raise
 
     def launch(self, stream: int) -> None:
         if stream == TORCH.stream_reader(self._device)():

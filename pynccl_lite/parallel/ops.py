@@ -21,7 +21,9 @@ Sizes = Sequence[int] | None
 def current_stream(comm: Communicator) -> Any:
     """As a `stream=` argument, for a call that torch's next operation reads, whatever `change_state` has chosen."""
     if comm._dispatcher.sink:
-        raise ArgumentError("a functional collective or a split layer needs its result at once, so not inside group()")
+        raise ArgumentError(
+            "a functional collective, or a split or sharded layer, needs its result at once, so not inside group()"
+        )
     return None if comm._dispatcher.stream is None else torch.cuda.current_stream(comm.device)
 
 

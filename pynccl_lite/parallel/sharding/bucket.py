@@ -138,7 +138,7 @@ class Bucket:
         with self._lane:
             if not self.within:
                 self._own_slot.copy_(self.master)
-            self._comm.all_gather(self._own_slot, out=self.full, stream=self._lane.stream)
+            self._comm.all_gather(self._own_slot, out=self.full, stream=current_stream(self._comm))
         self._ticket = self._lane.ticket
         self._lane.trail.append(self.number)
 

@@ -94,7 +94,7 @@ class Engine:
         if unit is None:
             return None
         self._stop_using(unit)
-        tensors = list(tensors_in(output))
+        tensors = [output] if isinstance(output, Tensor) else list(tensors_in(output))
         if any(bucket.holds(x) for bucket in unit.buckets for x in tensors):
             output = self._without_weights(unit, module, output)
             tensors = list(tensors_in(output))

@@ -1,7 +1,9 @@
 """Errors in the place of what would silently go wrong on a sharded model, and finding a model's engine."""
 
 import functools
+import itertools
 import weakref
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -19,9 +21,9 @@ _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "shampoo", "so
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
-def engines_of(parameters: Any) -> list[Engine]:
-    ids = set(map(id, parameters))
-    return [engine for engine in _engines if not engine.ids.isdisjoint(ids)]
+def engines_of(parameters: Iterable[Tensor]) -> list[Engine]:
+    listed = list(parameters)
+    return [engine for engine in _engines if not engine.ids.isdisjoint(map(id, listed))]
 
 
 def engine_of(model: nn.Module, doing: str) -> Engine | None:
@@ -114,7 +116,7 @@ def _watch_optimizers() -> None:
 
 
 def _stepped_by(optimizer: Optimizer) -> list[Engine]:
-    return engines_of(x for group in optimizer.param_groups for x in group["params"]) if _engines else []
+    return engines_of(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:

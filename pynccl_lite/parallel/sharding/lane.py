@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from ...comm import Communicator
-from ...errors import ArgumentError, MismatchError
+from ...comm.arrays import TORCH
+from ...errors import MismatchError
 
 Ticket = Any  # an event, or None where nothing need be waited for
 
@@ -28,13 +29,22 @@ class Lane:
         self.stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         self.ticket: Ticket = None  # for all that the last block enqueued
         self.trail: list[int] = []  # what the collectives since the last comparison were for
+        # Making torch's objects for streams and events would cost more than the collectives do.
+        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._spare: list[torch.cuda.Event] = []
+        if self.stream:
+            self._handle, self._caught_up = TORCH.stream_reader(self.device.index), torch.cuda.Event()
+
+    def _current(self) -> torch.cuda.Stream:
+        if (stream := self._streams.get(handle := self._handle())) is None:
+            stream = self._streams[handle] = torch.cuda.current_stream(self.device)
+        return stream
 
     def __enter__(self) -> None:
-        if self._comm._dispatcher.sink:
-            raise ArgumentError("a sharded model needs the results of its collectives at once, so not inside group()")
         if self.stream:
-            self._computing = torch.cuda.current_stream(self.device)
-            self.stream.wait_stream(self._computing)
+            self._computing = self._current()
+            self._caught_up.record(self._computing)
+            self._caught_up.wait(self.stream)
             torch.cuda.set_stream(self.stream)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -42,11 +52,14 @@ class Lane:
             error.args = (f"{error}\nProbably {_OUT_OF_STEP}",)
         if self.stream:
             torch.cuda.set_stream(self._computing)
-            self.ticket = self.stream.record_event()
+            self.ticket = self._spare.pop() if self._spare else torch.cuda.Event()
+            self.ticket.record(self.stream)
 
     def wait(self, ticket: Ticket) -> None:
+        """It uses the ticket up."""
         if ticket is not None:
-            torch.cuda.current_stream(self.device).wait_event(ticket)
+            ticket.wait(self._current())
+            self._spare.append(ticket)
 
     def compare_trails(self) -> None:
         """Units are of one size, so NCCL would mix up those of ranks that took different paths, and never say."""

@@ -1,6 +1,6 @@
 """What sharding needs of torch that has no public name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -44,11 +44,11 @@ def base_of(x: Tensor) -> Tensor | None:
     return x._base
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(list(targets), list(sources))
+        torch._foreach_copy_(targets, sources)
 
 
-def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def add_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
-        torch._foreach_add_(list(targets), list(sources))
+        torch._foreach_add_(targets, sources)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,12 +16,14 @@ from .bucket import Bucket, views
 from .lane import Lane, Ticket
 from .settings import Axes, Settings
 
+Copies = tuple[list[Tensor], list[Tensor]]  # targets and sources
+
 
 class _Flight(NamedTuple):
     bucket: Bucket
     ticket: Ticket
     shard: Tensor
-    staging: Tensor  # which the lane reads until the ticket
+    inputs: object  # which the lane reads until the ticket
 
 
 class _Held(NamedTuple):
@@ -47,7 +49,7 @@ class Reducer:
         self.sync = True
         self.held: dict[Bucket, _Held] = {}
         self._flights: deque[_Flight] = deque()
-        self._most_flights = 1 if settings.stage >= 2 else 4  # each has a unit's whole gradient
+        self._most_flights = 1 if settings.stage >= 2 else 2  # each has a unit's whole gradient
         self._used: set[Tensor] = set()  # parameters that have had a gradient here since the last reduction
         self._new: list[Tensor] = []  # those that have just been given a `.grad`
         self._warned = False
@@ -78,7 +80,7 @@ class Reducer:
                 self._reduce_held(bucket)
         else:
             self._land(self._most_flights - 1)
-            self._reduce(bucket, self._staged(bucket, there, sources, bucket.kind.reduce))
+            self._reduce(bucket, *self._staging(bucket, there, sources, bucket.kind.reduce))
 
     def _warn(self, name: str) -> None:
         self._warned = True
@@ -89,26 +91,33 @@ class Reducer:
             stacklevel=1,
         )
 
-    def _staged(self, bucket: Bucket, there: list[int], grads: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """The padding is left as it comes: nothing reads its sum."""
-        complete = len(there) == len(bucket.members)
-        if complete and (only := grads[0]).numel() == bucket.size and only.dtype == dtype and only.is_contiguous():
-            return only.view(-1)
-        flat = (bucket.master.new_empty if complete else bucket.master.new_zeros)(bucket.size, dtype=dtype)
-        private.copy_all(views(flat, [bucket.wholes[index] for index in there]), grads)
-        return flat
+    def _staging(
+        self, bucket: Bucket, there: list[int], grads: list[Tensor], dtype: torch.dtype
+    ) -> tuple[Tensor, Copies]:
+        """A flat buffer, and the copies that fill it. The padding is left as it comes: nothing reads its sum."""
+        if len(there) < len(bucket.members):
+            flat, layout = bucket.master.new_zeros(bucket.size, dtype=dtype), [bucket.wholes[at] for at in there]
+        elif (only := grads[0]).numel() == bucket.size and only.dtype == dtype and only.is_contiguous():
+            return only.view(-1), ([], [])
+        else:
+            flat, layout = bucket.master.new_empty(bucket.size, dtype=dtype), bucket.wholes
+        return flat, (views(flat, layout), grads)
 
-    def _reduce(self, bucket: Bucket, staging: Tensor) -> None:
-        """The lane waits for the staging copy. The result is allocated first, so on the computing stream."""
+    def _reduce(self, bucket: Bucket, staging: Tensor, copies: Copies = ([], [])) -> None:
+        """The lane waits for the gradients. The result is allocated first, so on the computing stream."""
         lane, shards, replicas = self._lane, self._axes.shard, self._axes.replicate
-        shard = staging.new_empty(bucket.length) if self._settings.stage >= 2 else staging[bucket.own]
+        if bucket.length == bucket.size:
+            shard = staging
+        else:  # a view would keep the whole alive
+            shard = staging.new_empty(bucket.length) if self._settings.stage >= 2 else staging[bucket.own]
         with lane:
+            private.copy_all(*copies)
             if shards:
-                shards.reduce_scatter(staging, op=_average(shards), out=shard, stream=lane.stream)
+                shards.reduce_scatter(staging, op=_average(shards), out=shard, stream=current_stream(shards))
             if replicas:
-                replicas.all_reduce(shard, op=_average(replicas), stream=lane.stream)
-        lane.trail.append(-1 - 2 * bucket.number)
-        self._flights.append(_Flight(bucket, lane.ticket, shard, staging))
+                replicas.all_reduce(shard, op=_average(replicas), stream=current_stream(replicas))
+        lane.trail.append(-2 - bucket.number)
+        self._flights.append(_Flight(bucket, lane.ticket, shard, (staging, copies[1])))
 
     def _land(self, leaving: int = 0) -> None:
         """The computing stream waits for the oldest reductions, adds them to `.grad`, and only then frees them."""
@@ -116,7 +125,7 @@ class Reducer:
             bucket, ticket, shard, _ = self._flights.popleft()
             self._lane.wait(ticket)
             sums, terms = [], []
-            pieces = views(shard.to(bucket.kind.master), bucket.pieces)
+            pieces = views(shard if shard.dtype == bucket.kind.master else shard.to(bucket.kind.master), bucket.pieces)
             for parameter, piece in zip(bucket.parameters, pieces, strict=True):
                 if (grad := parameter.grad) is None:
                     parameter.grad = piece
@@ -131,7 +140,8 @@ class Reducer:
             flat, shown, _ = self._still_held(bucket)
             private.add_all(views(flat, [bucket.wholes[index] for index in there]), grads)
         else:
-            flat = self._staged(bucket, there, grads, bucket.kind.master)
+            flat, copies = self._staging(bucket, there, grads, bucket.kind.master)
+            private.copy_all(*copies)
             shown = views(flat[bucket.own], bucket.pieces)
         for parameter, piece in zip(bucket.parameters, shown, strict=True):
             if parameter.grad is None:

@@ -42,7 +42,8 @@ def delaying_the_side_stream():
 
 def delay_computing(model):
     def both_ways(module, args, output):
-        output.register_hook(delay)
+        if output.requires_grad:
+            output.register_hook(delay)
 
     for block in model.layers:
         block.register_forward_pre_hook(delay)
