@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from ...errors import ArgumentError
-from .files import Reader, write_tensors
+from .files import Reader, locked, write_tensors
 from .hugging_face import without_peft
 from .schema import Stored
 
@@ -19,7 +19,9 @@ def export_checkpoint(
 
     It needs `file_bytes` of memory, overwrites nothing, and after an error leaves no file.
     """
-    reader, out = Reader(Path(checkpoint)), Path(out)
+    with locked(Path(checkpoint), writing=False):
+        reader, out = Reader(Path(checkpoint)), Path(out)
+        reader.require_files(reader.manifest.files)
     single = out.suffix == ".safetensors"
     weights, texts = _contents(reader, math.inf if single else file_bytes)
     if single and len(weights) > 1:
@@ -28,7 +30,6 @@ def export_checkpoint(
     others = [] if single else [*folder.glob("model*.safetensors*"), *folder.glob("adapter_*")]
     if taken := [path for path in (*(folder / name for name in (*weights, *texts)), *others) if path.exists()]:
         raise ArgumentError(f"{taken[0]} is there already; remove it, or export to another place")
-    reader.require_files(reader.manifest.files)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as drafts:
         for name, tensors in weights.items():
@@ -53,6 +54,8 @@ def _contents(reader: Reader, file_bytes: float) -> tuple[dict[str, dict[str, St
     if "model" in configs:  # its dtype is that of the masters, which may be wider than the model was made
         floats = (stored.dtype for stored in tensors.values() if stored.torch_dtype.is_floating_point)
         texts["config.json"] = configs["model"] | {"dtype": next(floats, None)}
+    if "generation" in configs:
+        texts["generation_config.json"] = configs["generation"]
     parts = _cut(tensors, file_bytes)
     if len(parts) == 1:
         return weights | {"model.safetensors": tensors}, texts

@@ -1,9 +1,12 @@
 """A checkpoint's safetensors files: writing one durably, and reading verified parts of them."""
 
+import fcntl
 import math
 import os
+import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ...cluster.deadline import DEFAULT_TIMEOUT, Deadline
 from ...errors import CheckpointError
 from ..packing import bytes_of
 from ..sharding.layout import Place
@@ -30,6 +34,29 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path, *, writing: bool) -> Iterator[None]:
+    """Processes that know nothing of each other may use one folder, such as the replicas of a plain model."""
+    deadline = Deadline(DEFAULT_TIMEOUT)
+    with ExitStack() as stack:
+        # A folder that is missing gets its error later. Some network file systems have no locks.
+        with suppress(OSError):
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            while not _try_lock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH):
+                if deadline.passed:
+                    raise CheckpointError(f"another process has been using {folder} for {deadline}")
+                time.sleep(0.01)
+        yield
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

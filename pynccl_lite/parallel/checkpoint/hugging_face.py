@@ -4,20 +4,21 @@ import json
 import re
 from typing import Any
 
-from torch import nn
-
 _WRAPPED = "base_model.model."
 
 
 def configs_of(model: Any) -> dict[str, dict[str, Any]]:
     model, configs = getattr(model, "_orig_mod", model), {}
-    if isinstance(adapters := getattr(model, "peft_config", None), dict):
-        if list(adapters) != ["default"] or not hasattr(model, "get_base_model"):
+    if hasattr(model, "get_base_model"):
+        adapters = model.peft_config
+        if list(adapters) != ["default"] or adapters["default"].is_prompt_learning:
             return {}
         configs["adapter"] = json.loads(json.dumps(adapters["default"].to_dict(), default=_plain))
         model = model.get_base_model()
-    if isinstance(model, nn.Module) and hasattr(config := getattr(model, "config", None), "to_json_string"):
-        configs["model"] = json.loads(config.to_json_string()) | {"architectures": [type(model).__name__]}  # type: ignore[union-attr]
+    if hasattr(getattr(model, "config", None), "to_json_string"):
+        configs["model"] = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        if generation := getattr(model, "generation_config", None):
+            configs["generation"] = json.loads(generation.to_json_string())
     return configs
 
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import ArgumentError, CheckpointError
-from .files import Reader
+from .files import Reader, locked
 from .holdings import Holdings
-from .schema import Stored
+from .schema import Stored, without_pairs
 
 # How an optimizer computes, which is for the machine that loads it to say.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
@@ -27,11 +27,12 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: O
 
     def verify() -> tuple[Reader, dict[Tensor, Callable[[Tensor], Tensor]], dict[str, Any] | None]:
         own.survey(path, optimizer)
-        reader = Reader(own.folder)
-        reader.require_files(list(reader.manifest.files)[own.rank :: own.world_size])
-        names = _saved_names(own, reader)
-        copies = {x: reader.part(reader.manifest.tensors[name], own.place_of(x)) for x, name in names.items()}
-        return reader, copies, _optimizer_state(optimizer, own, reader, names) if optimizer else None
+        with locked(own.folder, writing=False):  # what is open then outlives a later save
+            reader = Reader(own.folder)
+            reader.require_files(list(reader.manifest.files)[own.rank :: own.world_size])
+            names = _saved_names(own, reader)
+            copies = {x: reader.part(reader.manifest.tensors[name], own.place_of(x)) for x, name in names.items()}
+            return reader, copies, _optimizer_state(optimizer, own, reader, names) if optimizer else None
 
     reader, copies, state = own.together(verify)
     if len(set(map(str, own.everyones(sorted(reader.manifest.files)[:1])))) > 1:
@@ -47,7 +48,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: O
                 copy_into(x)
 
     own.together(write)  # also so that no rank saves over files that another is reading
-    return reader.manifest.extra
+    return without_pairs(reader.manifest.extra)
 
 
 def _saved_names(own: Holdings, reader: Reader) -> dict[Tensor, str]:
@@ -93,10 +94,11 @@ def _optimizer_state(optimizer: Optimizer, own: Holdings, reader: Reader, names:
     for group, numbered, saved_group in zip(groups, result["param_groups"], saved.groups, strict=True):
         for key, value in saved_group.options.items():
             if key not in (*_IMPLEMENTATION, "params"):
-                numbered[key] = _like(group.get(key), value)
+                numbered[key] = _like(group.get(key), without_pairs(value))
         for x, number in zip(group["params"], numbered["params"], strict=True):
             if state := saved.state.get(names[x]):
-                values = state.plain | {key: reader.whole(stored) for key, stored in state.whole.items()}
+                values = {key: without_pairs(value) for key, value in state.plain.items()}
+                values |= {key: reader.whole(stored) for key, stored in state.whole.items()}
                 for key, stored in state.elementwise.items():
                     target = torch.empty(x.shape, dtype=stored.torch_dtype, device=x.device)
                     values[key] = reader.part(stored, own.place_of(x))(target)

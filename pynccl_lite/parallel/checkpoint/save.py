@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from ...errors import ArgumentError, CheckpointError
 from ..sharding.layout import Place
-from .files import checksums, flush, write_tensors
+from .files import checksums, flush, locked, write_tensors
 from .holdings import Holdings
 from .hugging_face import configs_of
-from .schema import DATA_FILE, FORMAT, NAME, Manifest
+from .schema import DATA_FILE, FORMAT, NAME, Manifest, with_pairs
 
 # Of torch's optimizers. On a scalar parameter their shape does not tell them from the moments.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
@@ -39,7 +39,6 @@ def save_checkpoint(
             raise ArgumentError(
                 f"the path is {os.path.abspath(path)}, and on rank 0 {first_path}; expected one for all"
             )
-        _require_ours(own.folder / NAME)
         return {
             "tensors": {names[0]: writer.add(names[0], x, own.place_of(x)) for x, names in own.names.items()},
             "aliases": {alias: names[0] for names in own.names.values() for alias in names[1:]},
@@ -48,14 +47,22 @@ def save_checkpoint(
             "extra": _as_json(extra, "extra"),
         }
 
+    def claim() -> None:
+        own.folder.mkdir(parents=True, exist_ok=True)
+        if own.rank == 0:
+            stack.enter_context(locked(own.folder, writing=True))
+            _require_ours(own.folder / NAME)
+
     content = own.together(prepare)
-    try:
-        reports = own.everyones(own.together(writer.write))
-    except CheckpointError:  # a full disk, most likely
-        with suppress(OSError):
-            (own.folder / writer.name).unlink()
-        raise
-    own.together(lambda: None if own.rank else _commit(own.folder, content, reports))
+    with ExitStack() as stack:
+        own.together(claim)
+        try:
+            reports = own.everyones(own.together(writer.write))
+        except CheckpointError:  # a full disk, most likely
+            with suppress(OSError):
+                (own.folder / writer.name).unlink()
+            raise
+        own.together(lambda: None if own.rank else _commit(own.folder, content, reports))
 
 
 def _require_ours(path: Path) -> None:
@@ -67,7 +74,7 @@ def _require_ours(path: Path) -> None:
 
 def _as_json(value: object, name: str) -> Any:
     try:
-        return json.loads(json.dumps(value))
+        return json.loads(json.dumps(with_pairs(value)))
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"{name} cannot be written as JSON: {error}") from None
 
@@ -93,7 +100,6 @@ class _Writer:
 
     def write(self) -> dict[str, Any]:
         path = self._own.folder / self.name
-        path.parent.mkdir(parents=True, exist_ok=True)
         if not self._tensors:
             return {"files": {}, "chunks": {}}
         flats = {key: x.detach().reshape(-1).to("cpu", copy=True) for key, x in self._tensors.items()}

@@ -18,6 +18,7 @@ NAME = "manifest.json"
 FORMAT, VERSION = "pynccl_lite checkpoint", 1
 BLOCK = 1 << 20  # bytes under one checksum
 DATA_FILE = re.compile(r"rank\d+-[0-9a-f]{16}\.safetensors")
+_PAIRS = "$pairs"
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -97,7 +98,7 @@ class Manifest(_Record):
     tensors: dict[str, Stored]
     aliases: dict[str, str]  # further names of tied tensors
     optimizer: SavedOptimizer | None
-    configs: dict[str, dict[str, Any]]  # a Hugging Face model's "model", and "adapter"
+    configs: dict[str, dict[str, Any]]  # a Hugging Face model's "model", "generation" and "adapter"
     extra: Any
 
     @model_validator(mode="after")
@@ -114,6 +115,24 @@ class Manifest(_Record):
     def spelt(self) -> str:
         content = self.model_dump(exclude_defaults=True)
         return json.dumps({"format": FORMAT, "version": VERSION, "sha256": _digest(content), **content}) + "\n"
+
+
+def with_pairs(value: Any) -> Any:
+    """JSON would turn other keys into strings, such as the milestones of a `MultiStepLR`."""
+    if isinstance(value, list | tuple):
+        return [with_pairs(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if _PAIRS not in value and all(isinstance(key, str) for key in value):
+        return {key: with_pairs(each) for key, each in value.items()}
+    json.dumps(dict.fromkeys(value))  # refuses keys that are no scalars
+    return {_PAIRS: [[key, with_pairs(each)] for key, each in value.items()]}
+
+
+def without_pairs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_pairs(each) for key, each in value.get(_PAIRS, value.items())}
+    return [without_pairs(each) for each in value] if isinstance(value, list) else value
 
 
 def _digest(content: object) -> str:

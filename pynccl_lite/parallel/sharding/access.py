@@ -53,22 +53,39 @@ def gathered(model: nn.Module) -> Iterator[None]:
     engine.weights.invalidate()
     with torch.inference_mode(False), torch.no_grad():
         flats = {bucket: _whole(bucket, engine.settings.stage) for bucket in engine.buckets}
-        for bucket, flat in flats.items():
-            weights = bucket.stand_ins(views(flat, bucket.wholes))
-            for weight in weights if bucket.kind.trainable else ():
+        weights = {bucket: bucket.stand_ins(views(flat, bucket.wholes)) for bucket, flat in flats.items()}
+        for bucket, own in weights.items():
+            for weight in own if bucket.kind.trainable else ():
                 weight.register_hook(_refuse_backward)
-            bucket.install(weights)
+            bucket.install(own)
     engine.whole = True
     try:
         yield
     finally:
         engine.whole = False
-        for bucket, flat in flats.items():
-            bucket.uninstall()
-            if not bucket.within:  # what was not written keeps the master's precision
-                own, master = flat[bucket.own].detach(), bucket.master
-                master.copy_(own if own.dtype == master.dtype else torch.where(own == master.to(own), master, own))
+        with torch.no_grad():
+            misfits = [name for bucket, flat in flats.items() for name in _write_back(bucket, flat)]
         engine.weights.invalidate(frozen_too=True)
+    if misfits:
+        raise ArgumentError(f"gathered: {misfits[0]} was removed or given another shape, which has been undone")
+
+
+def _write_back(bucket: Bucket, flat: Tensor) -> list[str]:
+    """Put the pieces back, with what was written or assigned. Return the names of what cannot be taken."""
+    misfits = []
+    for member, whole in zip(bucket.members, views(flat, bucket.wholes), strict=True):
+        now = [slots.get(name) for slots, name in member.slots]
+        if any(x is None or x.shape != whole.shape for x in now):
+            misfits.append(member.name)
+        else:
+            for x in now:
+                if x is not None and x.data_ptr() != whole.data_ptr():
+                    whole.copy_(x)
+    bucket.uninstall()
+    if not bucket.within:  # what was not written keeps the master's precision
+        own, master = flat[bucket.own], bucket.master
+        master.copy_(own if own.dtype == master.dtype else torch.where(own == master.to(own), master, own))
+    return misfits
 
 
 def _whole(bucket: Bucket, stage: int) -> Tensor:

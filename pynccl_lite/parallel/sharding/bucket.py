@@ -110,7 +110,9 @@ class Bucket:
         self._in_use = self._assignments(self.weights)
 
     def require_unchanged(self) -> None:
-        now = [(parameter.data_ptr(), parameter.requires_grad) for parameter in self.parameters]
+        """peft freezes its adapters for a pass without them, which does no harm where there are no gradients."""
+        training, trainable = torch.is_grad_enabled(), self.kind.trainable
+        now = [(x.data_ptr(), x.requires_grad if training else trainable) for x in self.parameters]
         if now == self._addresses and all(slots.get(name) is x for slots, name, x in self._at_rest):
             return
         for member, own, expected in zip(self.members, now, self._addresses, strict=True):
@@ -140,7 +142,7 @@ class Bucket:
                 self._own_slot.copy_(self.master)
             self._comm.all_gather(self._own_slot, out=self.full, stream=current_stream(self._comm))
         self._ticket = self._lane.ticket
-        self._lane.trail.append(self.number)
+        self._lane.trail.append(f"gather {self.number}")
 
     def wait(self) -> None:
         """The computing stream may read the weights after this."""

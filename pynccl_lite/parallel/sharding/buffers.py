@@ -13,14 +13,14 @@ from . import private
 Names = list[tuple[nn.Module, str]]
 
 
+def names_in(model: nn.Module) -> Names:
+    """By name, since a module may replace its buffers."""
+    return [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+
+
 def saved_by(model: nn.Module) -> Names:
-    """By name, since a module may replace its buffers. Those that no `state_dict()` holds are caches."""
-    return [
-        (module, name)
-        for module in model.modules()
-        for name, _ in module.named_buffers(recurse=False)
-        if private.is_saved(module, name)
-    ]
+    """Those that no `state_dict()` holds are constants or caches."""
+    return [each for each in names_in(model) if private.is_saved(*each)]
 
 
 def take_first_ranks(names: Names, comm: Communicator) -> None:

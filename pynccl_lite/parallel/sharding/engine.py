@@ -24,6 +24,13 @@ class _Call(NamedTuple):
     entered: int  # where the tape says so
 
 
+def _cast(argument: Any, dtype: torch.dtype) -> Any:
+    """A container is copied only if it must be, since the model may write to it."""
+    if any(x.is_floating_point() and x.dtype != dtype for x in tensors_in(argument)):
+        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, argument)
+    return argument
+
+
 class Engine:
     def __init__(self, model: nn.Module, units: list[Unit], settings: Settings, axes: Axes, lane: Lane) -> None:
         self.model, self.units, self.settings, self.axes, self.lane = model, units, settings, axes, lane
@@ -38,7 +45,7 @@ class Engine:
         self.whole = False  # inside `gathered`
         self.pieces_wanted = False  # by a `state_dict()` of our own
         self._buffers = buffers.saved_by(model) if axes.dp.world_size > 1 else []
-        self._half = settings.param_dtype == torch.float16 or settings.reduce_dtype == torch.float16
+        self.half = settings.param_dtype == torch.float16 or settings.reduce_dtype == torch.float16
         self._calls: list[_Call] = []
         self._tape, self._last = Tape(), units[0]  # of the forward pass
         self._rewinding: list[Tape] = []
@@ -56,7 +63,7 @@ class Engine:
         self.before(self.units[0], module, args)
         if (dtype := self.settings.param_dtype) is None:
             return None
-        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
+        return tuple(_cast(each, dtype) for each in args), {key: _cast(each, dtype) for key, each in kwargs.items()}
 
     def before(self, unit: Unit, module: nn.Module, args: Any) -> None:
         if self.whole or (unit.users and (self._calls or private.in_backward())):
@@ -105,7 +112,7 @@ class Engine:
             for node in nodes:
                 node.register_prehook(functools.partial(self._reached, tape, len(tape.events)))  # type: ignore[union-attr]
             tape.events.append((unit, True))
-            self._half |= torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+            self.half |= torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
             if not unit.reshard and not private.in_backward():
                 self.weights.keep(unit)
         elif entered == len(tape.events) - 1:
@@ -184,9 +191,9 @@ class Engine:
             if not self.reducer.deferring:
                 self.reducer.finish()
                 buffers.take_first_ranks(self._buffers, self.axes.dp)
-                if self._half:
+                if self.half:
                     self.layout.share_overflow()
-            self.weights.end_backward()
+            self.weights.end_backward(self.reducer.sync)
 
     def reset(self) -> None:
         """Come to rest. A pass that did not end leaves gradients that `model.zero_grad()` may have missed."""

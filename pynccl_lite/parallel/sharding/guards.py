@@ -135,8 +135,11 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 "Use stage=0, or an optimizer that treats each element alone, such as AdamW or SGD"
             )
         engine.reducer.require_finished("optimizer.step")
+        if hasattr(optimizer, "found_inf") and not engine.half and (engine.settings.stage or engine.axes.tp):
+            raise ArgumentError("ranks share overflows only under fp16; at other dtypes, use GradScaler(enabled=False)")
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     for engine in _stepped_by(optimizer):
         engine.weights.invalidate()
+        engine.lane.trail.append("step")

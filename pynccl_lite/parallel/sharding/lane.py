@@ -1,5 +1,6 @@
 """The side stream on which data-parallel collectives run."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from ...errors import MismatchError
 Ticket = Any  # an event, or None where nothing need be waited for
 
 _OUT_OF_STEP = (
-    "the ranks ran different units, or got gradients for different ones. At stages 0 and 1, pass find_unused=True; "
+    "the ranks ran different units, got gradients for different ones, or did not all step the optimizer. "
+    "To skip units at stages 0 and 1, pass find_unused=True; "
     "at 2 and 3, also choose units= so that every rank runs each, in one order"
 )
 
@@ -28,7 +30,7 @@ class Lane:
         self.device = torch.device(comm.device)
         self.stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         self.ticket: Ticket = None  # for all that the last block enqueued
-        self.trail: list[int] = []  # what the collectives since the last comparison were for
+        self.trail: list[str] = []  # what this rank has done since the last comparison
         # Making torch's objects for streams and events would cost more than the collectives do.
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._spare: list[torch.cuda.Event] = []
@@ -63,7 +65,7 @@ class Lane:
 
     def compare_trails(self) -> None:
         """Units are of one size, so NCCL would mix up those of ranks that took different paths, and never say."""
-        word, self.trail = str(hash(tuple(self.trail))), []
+        word, self.trail = str(zlib.crc32(" ".join(self.trail).encode())), []
         comm = self._comm
         if comm.world_size == 1 or (self.stream and torch.cuda.is_current_stream_capturing()):
             return

@@ -2,14 +2,15 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from ...comm import Communicator
 from ...errors import ArgumentError
-from ..shares import Share
+from . import units
 from .bucket import Member
 
 InitFn = Callable[[nn.Module], object]
@@ -18,68 +19,91 @@ InitFn = Callable[[nn.Module], object]
 class Initializer:
     """Each module is seeded by its name, so the weights do not depend on the mesh or the stage."""
 
-    def __init__(
-        self, model: nn.Module, init_fn: InitFn | None, shares: dict[Tensor, Share], device: torch.device
-    ) -> None:
-        self._shares, self._seed, self._device = shares, 0, device
+    def __init__(self, model: nn.Module, init_fn: InitFn | None, members: list[Member], device: torch.device) -> None:
+        self._device, self._seed = device, 0
         self._paths = {module: path for path, module in model.named_modules()}
         self._init = init_fn or _default_for(model)
         self._unset = {x: name for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_meta}
-        self._wanting = {
-            module
-            for module in model.modules()
-            if any(x in self._unset for x in (*module.parameters(), *module.buffers()))
-        }
+        self._members = members if self._unset else []
+        self._reach: dict[nn.Module, set[Tensor]] = {}  # the unset tensors under each, in the order of `apply`
+        for module in units.members(model, ()) if self._unset else ():
+            self._reach[module] = self._unset.keys() & {*module.parameters(), *module.buffers()}
 
-    def agree_on_seed(self, comm: Communicator) -> None:
-        """Every rank draws, so that their generators stay as alike as they were."""
+    @contextmanager
+    def running(self, comm: Communicator) -> Iterator[None]:
+        """Every rank draws a seed, so that their generators stay as alike as they were."""
         self._seed = comm.broadcast_json(int(torch.randint(2**31, (), device="cpu")) if self._unset else 0)
+        _hide(self._members)
+        try:
+            yield
+        finally:
+            _show(self._members)
 
     def fill(self, modules: list[nn.Module], owned: list[Member]) -> None:
-        """Of one unit. `init_fn` sees whole weights, so that what it derives from their shapes is right."""
-        parameters = [member.parameter for member in owned]
-        tensors = [*parameters, *(buffer for module in modules for buffer in module.buffers(recurse=False))]
-        unset = [x for x in dict.fromkeys(tensors) if x.is_meta]
-        for x in unset:
-            shape = self._shares[x].shape if x in self._shares else x.shape
-            real = torch.full(shape, _marker(x.dtype), dtype=x.dtype, device=self._device)
-            torch.utils.swap_tensors(x, nn.Parameter(real, x.requires_grad) if isinstance(x, nn.Parameter) else real)
-        gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.no_grad(), torch.random.fork_rng(gpus), self._device:
-            for module in modules:
-                if module in self._wanting:
-                    seed = self._seed + zlib.crc32(self._paths[module].encode())
-                    torch.default_generator.manual_seed(seed)
-                    for gpu in gpus:
-                        torch.cuda.default_generators[gpu.index].manual_seed(seed)
-                    self._init(module)
-        for module in modules:
-            for buffer in module.buffers(recurse=False):
-                self._require_set(buffer)
+        """One unit. `init_fn` sees its weights whole, so that what it derives from their shapes is right.
 
-    def finish(self, owned: list[Member]) -> None:
-        for name, x, slots, _, share in owned:
+        Enclosing modules may set them too. So those are called once for each unit, and see all others as meta.
+        """
+        buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+        shapes: dict[Tensor, Sequence[int]] = {each.parameter: each.share.shape for each in owned if each.share}
+        unset = [x for x in dict.fromkeys([*(member.parameter for member in owned), *buffers]) if x.is_meta]
+        if not unset:
+            return
+        for x in unset:
+            real = _marked(shapes.get(x, x.shape), x.dtype, self._device)
+            torch.utils.swap_tensors(x, nn.Parameter(real, x.requires_grad) if isinstance(x, nn.Parameter) else real)
+        _show(owned)
+        self._call_init(unset, set(modules))
+        for name, x, slots, _, _ in owned:
             if any(parameters[key] is not x for parameters, key in slots):
                 raise ArgumentError(f"shard: init_fn has replaced {name}, expected it to write in place")
-            self._require_set(x)
+        kept = {x for module in modules for x in module.buffers(recurse=False)}
+        for x in unset:
+            if (isinstance(x, nn.Parameter) or x in kept) and _is_marked(x):
+                raise ArgumentError(f"shard: {self._unset[x]} was left without values; pass an init_fn that sets it")
+        for _, x, _, _, share in owned:
             if share and x in self._unset:
                 x.data = share.of(x.data)
+        _hide(owned)
 
-    def _require_set(self, x: Tensor) -> None:
-        if x in self._unset and x.dtype != torch.bool and _is_marked(x):
-            raise ArgumentError(f"shard: {self._unset[x]} was left without values; pass an init_fn that sets it")
+    def _call_init(self, unset: list[Tensor], own: set[nn.Module]) -> None:
+        gpus = [self._device] if self._device.type == "cuda" else []
+        generators = [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]
+        with torch.no_grad(), torch.random.fork_rng(gpus), self._device:
+            for module, reach in self._reach.items():
+                if not reach.isdisjoint(unset):
+                    name = self._paths[module] + ("" if module in own else f" for {self._unset[unset[0]]}")
+                    for generator in generators:
+                        generator.manual_seed(self._seed + zlib.crc32(name.encode()))
+                    self._init(module)
 
 
-def _marker(dtype: torch.dtype) -> float:
-    if dtype.is_floating_point or dtype.is_complex:
-        return math.nan
-    return 0 if dtype == torch.bool else torch.iinfo(dtype).max
+def _show(members: list[Member]) -> None:
+    for member in members:
+        for parameters, key in member.slots:
+            parameters[key] = member.parameter
+
+
+def _hide(members: list[Member]) -> None:
+    for _, x, slots, shape, share in members:
+        ghost = nn.Parameter(x.new_empty(share.shape if share else shape, device="meta"), x.requires_grad)
+        for parameters, key in slots:
+            parameters[key] = ghost
+
+
+def _marked(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With values that nobody would set."""
+    if dtype == torch.bool:
+        return _marked(shape, torch.uint8, device).view(dtype)
+    marker = math.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
+    return torch.full(shape, marker, dtype=dtype, device=device)
 
 
 def _is_marked(x: Tensor) -> bool:
     if x.is_floating_point() or x.is_complex():
         return bool(x.isnan().any())
-    return bool(x.numel() and (x == _marker(x.dtype)).all())
+    x = x.view(torch.uint8) if x.dtype == torch.bool else x
+    return bool(x.numel() and (x == torch.iinfo(x.dtype).max).all())
 
 
 def _default_for(model: nn.Module) -> InitFn:

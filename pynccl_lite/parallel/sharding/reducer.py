@@ -38,7 +38,7 @@ def _average(comm: Communicator) -> str:
     return "avg" if comm.world_size > 1 else "sum"  # or NCCL runs a kernel that multiplies by 1
 
 
-def gradient_versions(parameters: Iterable[Tensor]) -> list[int]:
+def _gradient_versions(parameters: Iterable[Tensor]) -> list[int]:
     return [-1 if (grad := parameter.grad) is None else private.version_of(grad) for parameter in parameters]
 
 
@@ -97,26 +97,29 @@ class Reducer:
         """A flat buffer, and the copies that fill it. The padding is left as it comes: nothing reads its sum."""
         if len(there) < len(bucket.members):
             flat, layout = bucket.master.new_zeros(bucket.size, dtype=dtype), [bucket.wholes[at] for at in there]
-        elif (only := grads[0]).numel() == bucket.size and only.dtype == dtype and only.is_contiguous():
+            return flat, (views(flat, layout), grads)
+        # A lone gradient will do if it is only read: its memory may also be that of an activation's gradient.
+        only = grads[0]
+        if self._is_apart(bucket) and only.numel() == bucket.size and only.dtype == dtype and only.is_contiguous():
             return only.view(-1), ([], [])
-        else:
-            flat, layout = bucket.master.new_empty(bucket.size, dtype=dtype), bucket.wholes
-        return flat, (views(flat, layout), grads)
+        flat = bucket.master.new_empty(bucket.size, dtype=dtype)
+        return flat, (views(flat, bucket.wholes), grads)
+
+    def _is_apart(self, bucket: Bucket) -> bool:
+        """Whether the reduced shard has memory of its own, so that the whole can be freed."""
+        return self._settings.stage >= 2 and bucket.length < bucket.size
 
     def _reduce(self, bucket: Bucket, staging: Tensor, copies: Copies = ([], [])) -> None:
         """The lane waits for the gradients. The result is allocated first, so on the computing stream."""
         lane, shards, replicas = self._lane, self._axes.shard, self._axes.replicate
-        if bucket.length == bucket.size:
-            shard = staging
-        else:  # a view would keep the whole alive
-            shard = staging.new_empty(bucket.length) if self._settings.stage >= 2 else staging[bucket.own]
+        shard = staging.new_empty(bucket.length) if self._is_apart(bucket) else staging[bucket.own]
         with lane:
             private.copy_all(*copies)
             if shards:
                 shards.reduce_scatter(staging, op=_average(shards), out=shard, stream=current_stream(shards))
             if replicas:
                 replicas.all_reduce(shard, op=_average(replicas), stream=current_stream(replicas))
-        lane.trail.append(-2 - bucket.number)
+        lane.trail.append(f"reduce {bucket.number}")
         self._flights.append(_Flight(bucket, lane.ticket, shard, (staging, copies[1])))
 
     def _land(self, leaving: int = 0) -> None:
@@ -146,11 +149,11 @@ class Reducer:
         for parameter, piece in zip(bucket.parameters, shown, strict=True):
             if parameter.grad is None:
                 parameter.grad = piece
-        self.held[bucket] = _Held(flat, shown, gradient_versions(bucket.parameters))
+        self.held[bucket] = _Held(flat, shown, _gradient_versions(bucket.parameters))
 
     def _still_held(self, bucket: Bucket) -> _Held:
         """Less what `zero_grad` has dropped."""
-        held, now = self.held[bucket], gradient_versions(bucket.parameters)
+        held, now = self.held[bucket], _gradient_versions(bucket.parameters)
         if now != held.versions:
             for member, version, before in zip(bucket.members, now, held.versions, strict=True):
                 if version not in (before, -1):
@@ -164,7 +167,7 @@ class Reducer:
         return held
 
     def forget_dropped(self) -> None:
-        for bucket in [bucket for bucket in self.held if max(gradient_versions(bucket.parameters)) == -1]:
+        for bucket in [bucket for bucket in self.held if max(_gradient_versions(bucket.parameters)) == -1]:
             del self.held[bucket]
             self._used.difference_update(bucket.parameters)
 

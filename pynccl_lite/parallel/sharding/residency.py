@@ -1,10 +1,7 @@
 """When whole weights are gathered, and when they are let go."""
 
-import torch
-
 from . import private
 from .bucket import Bucket
-from .reducer import gradient_versions
 from .tape import Unit
 
 
@@ -14,7 +11,6 @@ class Resident:
     def __init__(self, buckets: list[Bucket], stage: int) -> None:
         self._buckets, self._free = buckets, stage == 0  # of collectives
         self._versions: dict[Bucket, list[int]] = {}  # of the parameters, when they were gathered
-        self._gradients: dict[Bucket, list[int]] = {}  # their versions after a backward pass since then
 
     def begin_forward(self) -> None:
         """All at once and in one order, so that ranks may then run different units."""
@@ -28,29 +24,20 @@ class Resident:
             bucket.wait()
 
     def _refresh(self, buckets: list[Bucket]) -> None:
-        """An update through `.data` leaves no trace. So after a backward pass the weights count as changed, unless
-        this is plainly the next micro-batch.
-        """
         for bucket in buckets:
-            versions, gradients = list(map(private.version_of, bucket.parameters)), self._gradients.get(bucket)
-            if (
-                not bucket.filled
-                or versions != self._versions.get(bucket)
-                or (self._free and bucket.kind.trainable)
-                or (gradients and not (torch.is_grad_enabled() and gradients == gradient_versions(bucket.parameters)))
-            ):
+            versions = list(map(private.version_of, bucket.parameters))
+            if not bucket.filled or versions != self._versions.get(bucket) or (self._free and bucket.kind.trainable):
                 bucket.gather()
                 self._versions[bucket] = versions
-                self._gradients.pop(bucket, None)
 
     def end_forward(self, backward_follows: bool) -> None:
         for bucket in self._buckets:
             bucket.wait()
 
-    def end_backward(self) -> None:
-        if not self._free:
-            trainable = (bucket for bucket in self._buckets if bucket.kind.trainable)
-            self._gradients = {bucket: gradient_versions(bucket.parameters) for bucket in trainable}
+    def end_backward(self, synchronised: bool) -> None:
+        """An update through `.data` may follow, which leaves no trace."""
+        if synchronised:
+            self.invalidate()
 
     def invalidate(self, *, frozen_too: bool = False) -> None:
         for bucket in self._buckets:
@@ -92,7 +79,7 @@ class Transient:
         else:
             self.invalidate()
 
-    def end_backward(self) -> None:
+    def end_backward(self, synchronised: bool) -> None:
         self.invalidate()
 
     def invalidate(self, *, frozen_too: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections import defaultdict
 from typing import Any, TypeVar
 
@@ -44,17 +45,21 @@ def shard(
         _check_model(model, axes, init_fn)
         chosen = find_units(model, units, reshard_after_forward)
         plan = _plan(model, chosen, settings, shares)
-        initializer = Initializer(model, init_fn, shares, lane.device)
+        everyone = [member for kinds in plan.values() for member in _members_in(kinds)]
+        initializer = Initializer(model, init_fn, everyone, lane.device)
     except ArgumentError as error:
         _agree(axes, f"was refused: {error}", None)  # or the others would wait for this rank
         raise ArgumentError(f"shard: {error}") from None
     _agree(axes, str(settings), _describe(model, plan, chosen))
-    initializer.agree_on_seed(axes.world)
-    built = _build(model, plan, initializer, stage, axes, lane)
+    numbers, by_module = itertools.count(), {}
+    with initializer.running(axes.world):
+        for module, kinds in plan.items():
+            initializer.fill(members(module, plan), _members_in(kinds))
+            buckets = [Bucket(next(numbers), kind, own, stage, axes, lane) for kind, own in kinds.items()]
+            by_module[module] = Unit(buckets, chosen[module])
     for buffer in model.buffers():
         buffer.data = buffer.to(lane.device)
-    buffers.take_first_ranks(buffers.saved_by(model), axes.dp)
-    by_module = {module: Unit(built[module], reshard) for module, reshard in chosen.items()}
+    buffers.take_first_ranks(buffers.names_in(model), axes.dp)
     engine = Engine(model, list(by_module.values()), settings, axes, lane)
     _hook(engine, by_module)
     guards.guard(engine)
@@ -131,20 +136,8 @@ def _agree(axes: Axes, card: str, tensors: dict[str, str] | None) -> None:
         raise MismatchError(f"shard: the models differ: on rank {min(problems)}, {problems[min(problems)]}", problems)
 
 
-def _build(
-    model: nn.Module, plan: Plan, initializer: Initializer, stage: int, axes: Axes, lane: Lane
-) -> dict[nn.Module, list[Bucket]]:
-    """The root is filled first and cut last, so that a weight that it shares with a unit is whole for both."""
-    built: dict[nn.Module, list[Bucket]] = {}
-    owned = {unit: [member for own in buckets.values() for member in own] for unit, buckets in plan.items()}
-    initializer.fill(members(model, plan), owned[model])
-    for unit in [*list(plan)[1:], model]:
-        if unit is not model:
-            initializer.fill(members(unit, plan), owned[unit])
-        initializer.finish(owned[unit])
-        first = sum(map(len, built.values()))
-        built[unit] = [Bucket(n, *each, stage, axes, lane) for n, each in enumerate(plan[unit].items(), first)]
-    return built
+def _members_in(kinds: dict[Kind, list[Member]]) -> list[Member]:
+    return [member for own in kinds.values() for member in own]
 
 
 def _hook(engine: Engine, units: dict[nn.Module, Unit]) -> None:

@@ -1,5 +1,6 @@
 """A whole training step as one CUDA graph."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -7,13 +8,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...comm import Graph, capture
 from ...errors import ArgumentError
 from . import private
 from .engine import Engine
 from .guards import required_engine
+from .tape import tensors_in
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -62,7 +64,11 @@ def _constants(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _signature(leaf: object) -> object:
-    return f"a {leaf.dtype} tensor of {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else leaf
+    if isinstance(leaf, Tensor):
+        return f"a {leaf.dtype} tensor of {tuple(leaf.shape)}"
+    if not isinstance(leaf, nn.Module) and any(True for _ in tensors_in(leaf)):
+        raise ArgumentError(f"capture_step: a {type(leaf).__name__} hides its tensors; pass them in a dict or a tuple")
+    return leaf
 
 
 class _CapturedStep:
@@ -72,16 +78,20 @@ class _CapturedStep:
         self._graph: Graph | None = None
         self._first: tuple[list[object], Any] | None = None
         self._state, self._calls = optimizer.state, 0
+        self._kept_state: list[dict[str, Any]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree_flatten((args, dict(sorted(kwargs.items()))))
         self._require_like_the_first([_signature(leaf) for leaf in leaves], structure)
         self._engine.require_at_rest("capture_step")
-        if self._optimizer.state is not self._state:  # it was loaded, and the graph would update the old tensors
-            self._state, self._calls, self._graph = self._optimizer.state, 0, None
+        state = self._optimizer.state
+        if state is not self._state or len(state) < len(self._kept_state):  # the graph would update the old tensors
+            self._state, self._kept_state, self._calls, self._graph = state, [], 0, None
         if self._calls < _EAGER_CALLS:
+            result = self._run_eagerly(*tree_unflatten(self._copies(leaves), structure))
+            self._kept_state = [dict(own) for own in state.values()]
             self._calls += 1
-            return self._run_eagerly(*tree_unflatten(self._copies(leaves), structure))
+            return result
         if self._graph is None:
             self._inputs = self._copies(leaves)
             self._graph = self._capture(*tree_unflatten(self._inputs, structure))
@@ -134,7 +144,7 @@ class _CapturedStep:
         try:
             with self._rates_on_the_gpu(), capture(*engine.axes.all) as graph:
                 try:
-                    self._result = tree_map_only(Tensor, Tensor.detach, self._step(*args, **kwargs))
+                    self._result = _mapped(Tensor.detach, self._step(*args, **kwargs))
                 finally:
                     engine.reset()  # joins the side stream
         except RuntimeError as error:
@@ -180,6 +190,8 @@ class _CapturedStep:
             elif lr != self._rates_held[index]:
                 rate.fill_(lr)
             self._rates_held[index] = None if isinstance(lr, Tensor) else lr
+        for bucket in engine.buckets:
+            bucket.require_unchanged()
         engine.weights.invalidate()
         engine.weights.refresh_frozen()
         graph.replay()
@@ -188,4 +200,8 @@ class _CapturedStep:
 
 def _copied(result: Any) -> Any:
     """The next replay overwrites the graph's own."""
-    return tree_map_only(Tensor, lambda x: x.detach().clone(), result)
+    return _mapped(lambda x: x.detach().clone(), result)
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return copy.deepcopy(value, {id(x): function(x) for x in tensors_in(value)})

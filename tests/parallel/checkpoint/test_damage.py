@@ -115,6 +115,16 @@ def test_a_save_that_fails_on_one_rank_raises_on_all_and_leaves_the_last(comm, t
     assert_same(plain, tiny(), 0)
 
 
+@pytest.mark.host
+@pytest.mark.sizes(3)
+def test_processes_that_each_save_a_plain_model_take_turns(comm, tmp_path):
+    model = nn.Linear(3, 3)
+    for _ in range(10):
+        comm.barrier()
+        pl.save_checkpoint(tmp_path, model, extra=comm.rank)
+        assert pl.load_checkpoint(tmp_path, model) in range(3)
+
+
 def save_and_die_at_call(number, folder, model):
     """Counting the calls into the system and into safetensors, which are all that can change a folder."""
     calls = itertools.count()

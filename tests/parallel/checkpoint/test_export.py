@@ -15,6 +15,7 @@ def test_from_pretrained_opens_it(comm, tmp_path, kind, tp, file_bytes):
     from transformers import AutoModelForCausalLM
 
     model, alone = causal(kind), causal(kind)
+    model.generation_config.eos_token_id = [2, 5]
     with pl.Mesh(comm, tp=tp) as mesh:
         pl.shard(pl.tensor_parallel(model, mesh) if tp > 1 else model, mesh)
         pl.save_checkpoint(tmp_path / "saved", train(model, SGD(model.parameters()), rank_in(mesh)))
@@ -24,6 +25,7 @@ def test_from_pretrained_opens_it(comm, tmp_path, kind, tp, file_bytes):
         assert (tmp_path / "out/model.safetensors.index.json").exists() == (kind == "gemma2")
         alone.load_state_dict(trained_alone(alone, "cpu"))
         opened = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+        assert opened.generation_config.eos_token_id == [2, 5]
         torch.testing.assert_close(*(each(batch(9, "cpu")).logits for each in (opened, alone)), atol=1e-5, rtol=0)
 
 

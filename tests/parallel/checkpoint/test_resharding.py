@@ -20,7 +20,7 @@ from ..models import PLAN
 from ..sharding.test_equality import Awkward
 from ..training import ADAMW, assert_same, rank_in, tiny, train, trained_alone
 
-EXTRA = {"step": 2, "note": ["é", None, 0.1]}
+EXTRA = {"step": 2, "note": ["é", None, 0.1], "milestones": {3: 1, 5: {"$pairs": 2}}}
 
 
 def run_part(comm, folder, steps, make, size, stage, options):

@@ -54,9 +54,10 @@ def test_calls_in_a_step_and_in_a_further_micro_batch(comm, options, expected, u
             run(model, comm)
             optimizer.step()
         assert counted(calls) == expected
-    run(model, comm)
-    with calls_of(comm) as calls, pl.no_sync(model):
+    with pl.no_sync(model):
         run(model, comm)
+        with calls_of(comm) as calls:
+            run(model, comm)
     assert counted(calls) == (expected if unsynchronised is None else unsynchronised)
 
 

@@ -202,10 +202,11 @@ def test_an_update_by_hand_is_seen(comm, stage):
     model, alone = pl.shard(tiny(), comm, stage=stage), tiny()
     for each, where in ((model, rank_in(comm)), (alone, ("cpu",))):
         for step in range(2):
-            backward(each, batch(step, *where))
+            loss = loss_of(each, batch(step, *where))
+            each.zero_grad()
+            loss.backward()
             for parameter in each.parameters():
                 parameter.data -= 0.1 * parameter.grad
-            each.zero_grad()
         each(batch(0, "cpu"))
         with torch.no_grad():
             each.head.bias.mul_(2)

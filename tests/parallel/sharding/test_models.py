@@ -245,8 +245,9 @@ def test_a_unit_whose_result_one_rank_drops(comm):
 def test_buffers_are_the_first_ranks_and_keep_their_dtype(comm, stage):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))
     model[0].running_mean += 10 * comm.rank
+    model.register_buffer("constant", torch.tensor(comm.rank), persistent=False)
     pl.shard(model, comm, stage=stage, param_dtype=torch.bfloat16)
-    assert not model[0].running_mean.any()
+    assert not model[0].running_mean.any() and model.constant == 0
     model(torch.full((4, 3), comm.rank + 1.0, device=comm.device)).sum().backward()
     torch.testing.assert_close(model[0].running_mean.cpu(), torch.full((3,), 0.1))
 
@@ -272,8 +273,12 @@ def test_gathered_keeps_writes_and_the_masters_precision(comm, stage):
     model, expected = pl.shard(tiny().float(), comm, stage=stage, param_dtype=torch.bfloat16), tiny().float()
     with pl.gathered(model), pl.gathered(model):
         kept = model.state_dict()
-        nn.init.constant_(model.layers[1].up.weight, 0.25)
-    nn.init.constant_(expected.layers[1].up.weight, 0.25)
+        for each in (model, expected):
+            nn.init.constant_(each.layers[1].up.weight, 0.25)
+            each.head.bias.data = torch.ones_like(each.head.bias)
+            each.layers[0].up.bias = nn.Parameter(torch.ones(16))
+    with pytest.raises(pl.ArgumentError, match=r"head\.bias was removed"), pl.gathered(model):
+        model.head.bias = None
     assert_same(model, expected, 0)
     torch.testing.assert_close(kept, expected.bfloat16().state_dict(), atol=0, rtol=0)
 
@@ -288,6 +293,48 @@ def test_load_state_dict_takes_whole_tensors(comm, stage):
     torch.testing.assert_close(model(batch(0, "cpu")), other(batch(0, "cpu")))
 
 
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_a_pass_without_the_adapters(comm):
+    model, ids = pl.shard(causal("lora"), comm), batch(0, "cpu")
+    with torch.no_grad(), model.disable_adapter():
+        torch.testing.assert_close(model(ids).logits, causal("llama")(ids).logits)
+    backward(model, ids)
+
+
+class Offset(nn.Module):
+    """At one row, its weight's gradient and its input's are the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(64))
+
+    def forward(self, x):
+        return x + self.weight[None]
+
+
+@pytest.mark.sizes(2)
+def test_a_gradient_that_shares_its_memory(comm):
+    def run(model, ids):
+        model(ids[::6].double() / 37).square().mean().backward()
+
+    torch.manual_seed(0)
+    assert_trains_alike(nn.Sequential(nn.Linear(6, 64), Offset(), nn.Linear(64, 3)).double(), comm, run=run)
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_on_meta_an_enclosing_module_sets_its_units_weights_once(comm):
+    def init_fn(module):
+        for x in module.parameters():
+            x.normal_() if isinstance(module, nn.Linear) else x.abs_().add_(10)
+
+    model = on_meta(lambda: nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9)))
+    assert all(
+        10 <= x.min() < x.max() < 16 for x in pl.full_state_dict(pl.shard(model, comm, init_fn=init_fn)).values()
+    )
+
+
 def on_meta(make):
     with torch.device("meta"):
         return make()
@@ -297,7 +344,7 @@ def built_from_meta(comm, stage, tp):
     model, most = on_meta(lambda: tiny(depth=4)), []
 
     def init_fn(module):
-        most.append(sum(x.ndim == 2 and x.shape[1] > 1 and not x.is_meta for x in model.layers.parameters()))
+        most.append(sum(x.ndim == 2 and not x.is_meta for x in model.layers.parameters()))
         getattr(module, "reset_parameters", lambda: None)()
 
     with pl.Mesh(comm, tp=tp) as mesh:
@@ -305,7 +352,7 @@ def built_from_meta(comm, stage, tp):
         torch.manual_seed(5 + comm.rank)
         pl.shard(model, mesh, stage=stage, init_fn=init_fn)
         assert model.head.weight is model.embed.weight
-        assert max(most) == (4 if stage else 16)  # whole matrices at once: those of one block
+        assert max(most) == 4  # matrices at once: those of one block
         return {name: x.tolist() for name, x in pl.full_state_dict(model).items()}
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import pynccl_lite as pl
 
+from ...jobs import fresh
 from ..models import PLAN
 from ..training import SGD, assert_same, assert_trains_alike, backward, batch, loss_of, tiny
 
@@ -123,6 +124,18 @@ def test_gradients_that_would_not_be_averaged(comm):
         late.step()
 
 
+def test_ranks_that_would_skip_different_steps(comm):
+    model, scaler = pl.shard(tiny().float(), own := fresh(comm, timeout=30)), torch.amp.GradScaler("cpu")
+    scaler.scale(loss_of(model, batch(0, "cpu"))).backward()
+    with refused("only under fp16"):
+        scaler.step(torch.optim.AdamW(model.parameters(), fused=True))
+    if comm.rank:
+        SGD(model.parameters()).step()
+    with pytest.raises(pl.MismatchError, match="did not all step the optimizer"):
+        backward(model, batch(0, "cpu"))
+    assert "closed" in repr(own)
+
+
 class Stashing(nn.Linear):
     def forward(self, x):
         y = super().forward(x)
@@ -143,11 +156,14 @@ def test_a_loss_that_goes_round_the_outputs_never_reads_freed_weights(comm):
 
 def test_meta_tensors_that_nothing_sets(comm):
     with torch.device("meta"):
-        models = [nn.Linear(3, 3) for _ in range(3)]
+        models = [nn.Linear(3, 3) for _ in range(4)]
         models[1].register_buffer("table", torch.arange(3))
+        models[3].register_buffer("mask", torch.ones(3, dtype=torch.bool))
     with refused("bias was left without values"):
         pl.shard(models[0], comm, init_fn=lambda module: nn.init.ones_(module.weight))
     with refused("table was left without values"):
         pl.shard(models[1], comm)
+    with refused("mask was left without values"):
+        pl.shard(models[3], comm)
     with refused("init_fn has replaced weight"):
         pl.shard(models[2], comm, init_fn=lambda module: setattr(module, "weight", nn.Parameter(torch.ones(3, 3))))

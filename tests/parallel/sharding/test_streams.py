@@ -2,6 +2,8 @@
 
 import copy
 import functools
+from collections import UserDict
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -77,7 +79,7 @@ def step_for(model, optimizer, clip, micro_batches=1):
             (loss / micro_batches).backward()
         norm = clip(model, 0.5)
         optimizer.step()
-        return {"loss": loss, "norm": norm}
+        return SimpleNamespace(loss=loss, norm=norm)
 
     return step
 
@@ -89,7 +91,7 @@ def clip_by_torch(model, limit):
 def scheduled(step, optimizer, where, count):
     scheduler, norms = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), []
     for number in range(count):
-        norms.append(step(batch(number, *where))["norm"])
+        norms.append(step(batch(number, *where)).norm)
         scheduler.step()
     return torch.stack(norms)
 
@@ -198,13 +200,15 @@ def test_what_cannot_be_captured(comm):
     step(ids)
     with pytest.raises(pl.ArgumentError, match=r"input 0 is a torch.int64 tensor of \(2, 6\), expected .* \(12, 6\)"):
         step(ids[:2])
+    with pytest.raises(pl.ArgumentError, match="a UserDict hides its tensors"):
+        step(UserDict(ids=ids))
     optimizer.param_groups[0]["betas"] = (0.5, 0.5)
     with pytest.raises(pl.ArgumentError, match="betas has changed"):
         step(ids)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     with pytest.raises(pl.ArgumentError, match="step the scheduler outside"):
         warmed_up(optimizer, lambda result: scheduler.step())(ids)
-    step, before = warmed_up(optimizer, lambda result: result["loss"].item()), pl.full_state_dict(model)
+    step, before = warmed_up(optimizer, lambda result: result.loss.item()), pl.full_state_dict(model)
     with pytest.raises(pl.ArgumentError, match=r"such as \.item\(\)"):
         step(ids)
     assert_same(model, before, 0)
