@@ -1,6 +1,8 @@
 """Parameters of one kind, laid end to end and cut into an equal range for each rank."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from .settings import Axes
 
 Slot = tuple[dict[str, Any], str]  # a module's parameters, and a name among them
 View = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class Kind(NamedTuple):
@@ -41,8 +45,9 @@ def _view(shape: tuple[int, ...], offset: int) -> View:
 
 
 def views(flat: Tensor, layout: Sequence[View]) -> list[Tensor]:
-    start = flat.storage_offset()
-    return [flat.as_strided(shape, strides, start + offset) for shape, strides, offset in layout]
+    if start := int(flat.storage_offset()):
+        layout = [(shape, strides, start + offset) for shape, strides, offset in layout]
+    return list(itertools.starmap(flat.as_strided, layout))
 
 
 class Bucket:
@@ -92,7 +97,7 @@ class Bucket:
         self._views = views(self._watched, self.wholes)
         for parameter, piece in zip(self.parameters, views(self.master, self.pieces), strict=True):
             parameter.grad, parameter.data = None, piece
-        self._addresses = [(parameter.data_ptr(), self.kind.trainable) for parameter in self.parameters]
+        self._addresses = list(map(Tensor.data_ptr, self.parameters))
         self._at_rest = self._assignments(self.parameters)
 
     def _assignments(self, tensors: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, Tensor]]:
@@ -111,14 +116,18 @@ class Bucket:
 
     def require_unchanged(self) -> None:
         """peft freezes its adapters for a pass without them, which does no harm where there are no gradients."""
-        training, trainable = torch.is_grad_enabled(), self.kind.trainable
-        now = [(x.data_ptr(), x.requires_grad if training else trainable) for x in self.parameters]
-        if now == self._addresses and all(slots.get(name) is x for slots, name, x in self._at_rest):
+        training, parameters = torch.is_grad_enabled(), self.parameters
+        if (
+            list(map(Tensor.data_ptr, parameters)) == self._addresses
+            and (not training or set(map(_REQUIRES_GRAD, parameters)) == {self.kind.trainable})
+            and not [name for slots, name, x in self._at_rest if slots.get(name) is not x]
+        ):
             return
-        for member, own, expected in zip(self.members, now, self._addresses, strict=True):
-            if own != expected or any(slots.get(name) is not member.parameter for slots, name in member.slots):
-                change = "had requires_grad changed" if own[1] != expected[1] else "been moved, cast or replaced"
-                raise ArgumentError(f"{member.name} has {change} since shard(); do that before")
+        for (name, x, slots, _, _), address in zip(self.members, self._addresses, strict=True):
+            if x.data_ptr() != address or any(own.get(key) is not x for own, key in slots):
+                raise ArgumentError(f"{name} has been moved, cast or replaced since shard(); do that before")
+            if training and x.requires_grad != self.kind.trainable:
+                raise ArgumentError(f"{name} has had requires_grad changed since shard(); do that before")
 
     def install(self, tensors: Sequence[Tensor] | None = None) -> None:
         for slots, name, x in self._in_use if tensors is None else self._assignments(tensors):

@@ -1,11 +1,21 @@
 """What sharding needs of torch that has no public name."""
 
+import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_OBSERVERS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        for key in ("Python", "AutogradCPU", "ADInplaceOrView")
+    ),
+)
 
 
 def slots_of(module: nn.Module) -> dict[str, Any]:
@@ -27,8 +37,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def unobserved() -> AbstractContextManager[None]:
-    """Selective checkpointing counts a block's operations, and ours differ between forward and recomputation."""
-    return torch._C._DisableTorchDispatch()
+    """Hides operations from dispatch modes and from autograd.
+
+    Selective checkpointing counts a block's operations, and ours differ between forward and recomputation. And a view
+    that autograd does not track costs half as much.
+    """
+    return torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
 
 
 def version_of(x: Tensor) -> int:

@@ -61,18 +61,19 @@ class Reducer:
 
     def take(self, bucket: Bucket) -> None:
         """Move the gradients off the weights, and start to reduce them."""
-        grads = [weight.grad for weight in bucket.weights]
-        for weight in bucket.weights:
-            weight.grad = None
-        there = [index for index, grad in enumerate(grads) if grad is not None]
+        there, sources = [], []
+        for index, weight in enumerate(bucket.weights if bucket.kind.trainable else ()):
+            if (grad := weight.grad) is not None:
+                weight.grad = None
+                there.append(index)
+                sources.append(grad)
         find_unused = self._settings.find_unused
         if not (there or (find_unused and bucket.kind.trainable)):
             return
-        sources = [grad for grad in grads if grad is not None]
         if find_unused:
             self._used.update(bucket.parameters[index] for index in there)
-        elif len(there) < len(grads) and not (self._warned or self.deferring or bucket in self.held):
-            self._warn(bucket.members[[grad is None for grad in grads].index(True)].name)
+        elif len(there) < len(bucket.members) and not (self._warned or self.deferring or bucket in self.held):
+            self._warn(next(member.name for index, member in enumerate(bucket.members) if index not in there))
         # With find_unused, ranks may run different units. Reducing them all at the end keeps one order.
         if self.deferring or bucket in self.held or (find_unused and self._settings.stage < 2):
             self._hold(bucket, there, sources)
@@ -112,7 +113,10 @@ class Reducer:
     def _reduce(self, bucket: Bucket, staging: Tensor, copies: Copies = ([], [])) -> None:
         """The lane waits for the gradients. The result is allocated first, so on the computing stream."""
         lane, shards, replicas = self._lane, self._axes.shard, self._axes.replicate
-        shard = staging.new_empty(bucket.length) if self._is_apart(bucket) else staging[bucket.own]
+        if self._is_apart(bucket):
+            shard = staging.new_empty(bucket.length)
+        else:
+            shard = staging if bucket.length == bucket.size else staging[bucket.own]
         with lane:
             private.copy_all(*copies)
             if shards:
