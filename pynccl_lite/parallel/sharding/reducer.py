@@ -56,7 +56,7 @@ class Reducer:
 
     @property
     def deferring(self) -> bool:
-        """From stage 2 there is no room for whole gradients, so `no_sync` changes nothing."""
+        """From stage 2 there is no room for whole gradients, so they are reduced under `no_sync` too."""
         return not self.sync and self._settings.stage < 2
 
     def take(self, bucket: Bucket) -> None:
