@@ -246,7 +246,7 @@ def test_an_overflow_on_one_rank_makes_all_skip_the_step(comm, autocast):
     kind = torch.device(comm.device).type
     for stage in (0, 1, 3):
         torch.manual_seed(0)
-        model = pl.shard(nn.Linear(16, 4), comm, stage=stage, param_dtype=None if autocast else torch.float16)
+        model = pl.shard(nn.Linear(16, 4, False), comm, stage=stage, param_dtype=None if autocast else torch.float16)
         optimizer, scaler = SGD(model.parameters()), torch.amp.GradScaler(kind, init_scale=64.0)
         for overflows in (True, False):
             before = pl.full_state_dict(model)["weight"]
