@@ -15,6 +15,7 @@ setup(
         "rich",
         "nvidia-ml-py",
         "pydantic>=2.7",
+        "PyYAML>=6",
         "safetensors>=0.5",
     ],
     extras_require={
@@ -22,7 +23,8 @@ setup(
         "cu13": ["cupy-cuda13x", "nvidia-nccl-cu13"],
         "plot": ["matplotlib"],
         "hf": ["peft", "transformers>=5.17"],
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff"],
+        "fp8": ["torchao>=0.18"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["pynccl-lite = pynccl_lite.cli:main"]},
 )
