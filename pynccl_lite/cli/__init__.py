@@ -15,6 +15,7 @@ from .doctor import doctor
 from .explain import explain
 from .export import export
 from .launch import launch
+from .zero_study import zero_study
 
 app = typer.Typer(
     add_completion=False,
@@ -27,6 +28,7 @@ app.command()(explain)
 app.command(context_settings={"allow_interspersed_args": False})(launch)  # what follows the script is the script's
 app.command()(doctor)
 app.command()(export)
+app.command()(zero_study)
 
 
 @app.callback(invoke_without_command=True)
