@@ -1,5 +1,6 @@
 """`pynccl-lite zero-study`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,9 @@ import typer
 
 from ..cluster.deadline import DEFAULT_TIMEOUT
 from ..errors import ArgumentError
-from .options import DeviceOption, ShareGpuOption
+from .options import DeviceOption, ShareGpuOption, json_writer
+
+_MOST_PARAMETERS = 1e18
 
 
 def zero_study(
@@ -17,10 +20,15 @@ def zero_study(
     ] = None,
     device: DeviceOption = None,
     share_gpu: ShareGpuOption = False,
-    width: Annotated[int, typer.Option(min=1, help="Inputs and outputs of each Linear layer.")] = 2048,
-    layers: Annotated[int, typer.Option(min=1, help="Linear layers, each a unit.")] = 8,
-    cycles: Annotated[int, typer.Option(min=2, help="Timed steps of each config, in each of two replicates.")] = 8,
-    warmup: Annotated[int, typer.Option(min=1, help="Steps before those.")] = 2,
+    width: Annotated[int | None, typer.Option(help="Of each square Linear layer. Default: 2048.")] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Linear layers, each a unit. Default: 8.")] = None,
+    cycles: Annotated[
+        int | None,
+        typer.Option(min=1, help="Timed steps of a config in each replicate. Default: 50 with a GPU a rank, else 6."),
+    ] = None,
+    warmup: Annotated[
+        int | None, typer.Option(min=1, help="Steps before those. Default: 10 with a GPU a rank, else 2.")
+    ] = None,
     profile_capture: Annotated[
         bool, typer.Option("--profile-capture", help="Bracket one step of each config for Nsight Systems.")
     ] = False,
@@ -31,4 +39,46 @@ def zero_study(
     json: Annotated[Path | None, typer.Option(help="Write the results to this file; - for standard output.")] = None,
 ) -> None:
     """Measure and check the memory, traffic and time of each ZeRO stage, side by side."""
-    raise ArgumentError("zero-study is not built yet")
+    from ..bench import zero
+    from ..cluster.placement import choose_ranks
+
+    if estimate is not None:
+        of_a_run = {"out": out, "device": device, "width": width, "cycles": cycles, "warmup": warmup}
+        of_a_run |= {"share-gpu": share_gpu or None, "profile-capture": profile_capture or None}
+        if flag := next((name for name, value in of_a_run.items() if value is not None), None):
+            raise ArgumentError(f"--estimate runs nothing, so --{flag} has no effect; leave it out")
+        return _estimate(estimate, ranks, layers or zero.LAYERS, json)
+    if out is None:
+        raise ArgumentError("--out is missing, expected a folder for the results, or --estimate")
+    place = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
+    if profile_capture and place.device != "cuda":
+        raise ArgumentError("--profile-capture needs a GPU, but the ranks would run on the CPU")
+    steps = (cycles or 50, warmup or 10) if place.has_own_gpus else (cycles or 6, warmup or 2)
+    plan = zero.Plan(
+        place.ranks, zero.WIDTH if width is None else width, layers or zero.LAYERS, *steps, profile_capture
+    )
+    if place.rank:  # it leaves the exit status to rank 0, which a launcher would otherwise kill in mid-write
+        zero.run(place, plan, out)
+        return
+    zero.make_folder(out)
+    write = json_writer(json)
+    report = zero.run(place, plan, out)
+    write(report.as_json())
+    if str(json) != "-":
+        print(f"{zero.summary(report)}\nWrote {out}")
+    for check in report.failures:
+        print(f"error: the check {check.name} failed: {check.detail}", file=sys.stderr)
+    raise typer.Exit(1 if report.failures else 0)
+
+
+def _estimate(parameters: float, ranks: int | None, units: int, json: Path | None) -> None:
+    from ..bench import zero
+
+    if not 1 <= parameters <= _MOST_PARAMETERS:
+        raise ArgumentError(f"--estimate is {parameters:g}, expected from 1 to {_MOST_PARAMETERS:g} parameters")
+    if ranks is None:
+        raise ArgumentError("--estimate needs --ranks")
+    rows = zero.estimate(parameters, ranks, units)
+    json_writer(json)({"estimate": True, "parameters": parameters, "ranks": ranks, "units": units, "configs": rows})
+    if str(json) != "-":
+        print(zero.estimate_text(rows, parameters, ranks, units), end="")

@@ -1,0 +1,78 @@
+"""One rank's part in a study. Every rank builds the same report."""
+
+import os
+import platform
+import socket
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ... import __version__
+from ...comm import Communicator
+from ...comm.nccl_engine import NcclEngine
+from .checks import judge
+from .measure import measure
+from .plan import BATCH, CONFIGS, REPLICATES, Plan
+from .report import Report
+from .tables import tabulate
+from .workload import RATES, prepare
+
+_VARIABLES = "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE"
+
+
+def study(comm: Communicator, plan: Plan) -> Report:
+    torch.set_float32_matmul_precision("highest")
+    if "OMP_NUM_THREADS" not in os.environ:  # or ranks that each take every core slow one another down
+        neighbours = comm.all_gather_json(host := socket.gethostname()).count(host)
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // neighbours)))
+    engine = comm._engine if isinstance(comm._engine, NcclEngine) else None
+    started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+    recipe, reference = prepare(comm, plan)
+    everyones = comm.all_gather_json(measure(comm, plan, recipe, reference))
+    devices = comm.all_gather_json(_hardware(comm, engine))
+    shared = engine is not None and len({device["uuid"] for device in devices}) < len(devices)
+    label = _label(comm.world_size, on_gpus=engine is not None, shared=shared)
+    manifest = {
+        "started": started,
+        "label": label,
+        "engine": "nccl" if engine else "host",
+        "shared_gpu": shared,
+        "versions": {
+            "pynccl_lite": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda if engine else None,
+            "nccl": engine.library.version if engine else None,
+        },
+        "hardware": devices,
+        "cublas_workspace_bytes": [rows["allocations"][0]["workspace_bytes"] for rows in everyones],
+        "environment": {name: os.environ.get(name) for name in _VARIABLES}
+        | {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")},
+        "workload": asdict(plan)
+        | {"batch": BATCH, "model_bytes": plan.model_bytes, "dtype": "float32"}
+        | {"float32_matmul_precision": torch.get_float32_matmul_precision()}
+        | {"optimizer": "AdamW", "learning_rates": list(RATES), "eps": recipe.eps},
+        "configs": [config._asdict() for config in CONFIGS],
+        "replicates": [[config.name for config in order] for order in REPLICATES],
+    }
+    tables = tabulate(plan, everyones, label)
+    return Report(plan, manifest, tables, judge(plan, tables))
+
+
+def _hardware(comm: Communicator, engine: NcclEngine | None) -> dict[str, Any]:
+    host = {"rank": comm.rank, "hostname": socket.gethostname(), "threads": torch.get_num_threads()}
+    if engine is None:
+        return host | {"name": f"{platform.machine()} CPU with {os.cpu_count()} cores"}
+    memory = torch.cuda.get_device_properties(engine.gpu.index).total_memory
+    return host | {"name": engine.gpu.name, "uuid": engine.gpu.uuid, "memory_bytes": memory}
+
+
+def _label(ranks: int, *, on_gpus: bool, shared: bool) -> str:
+    """It goes wherever the times do."""
+    if not on_gpus:
+        return f"{ranks} CPU rank(s) on the host engine: the times say nothing of NCCL or of any GPU"
+    if shared:
+        return f"{ranks} NCCL ranks on a shared GPU, over sockets: the times say nothing of NVLink or InfiniBand"
+    return f"{ranks} NCCL ranks, one GPU each" if ranks > 1 else "1 NCCL rank: the times include no communication"
