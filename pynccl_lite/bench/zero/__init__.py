@@ -13,7 +13,7 @@ from .plan import LAYERS, WIDTH, Plan
 from .report import Report
 from .summary import estimate_text, summary
 
-__all__ = ["LAYERS", "WIDTH", "Plan", "estimate", "estimate_text", "make_folder", "run", "summary"]
+__all__ = ["LAYERS", "WIDTH", "Plan", "Report", "estimate", "estimate_text", "make_folder", "run", "summary"]
 
 
 def run(place: Placement, plan: Plan, folder: Path) -> Report:
