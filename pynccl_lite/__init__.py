@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .parallel import broadcast_weights, tensor_parallel
     from .parallel.checkpoint import export_checkpoint, load_checkpoint, save_checkpoint
     from .parallel.sharding import capture_step, clip_grad_norm_, full_state_dict, gathered, no_sync, shard, state_bytes
+    from .training.parallelize import parallelize
 
 __version__ = "0.1.0"
 
@@ -73,6 +74,7 @@ __all__ = [
     "nccl",
     "no_sync",
     "parallel",
+    "parallelize",
     "reduce_metrics",
     "release_memory",
     "save_checkpoint",
@@ -90,6 +92,7 @@ _HOMES = {  # of the names that are not in .comm
     "broadcast_weights": ".parallel",
     "check_model": ".diagnostics.model",
     "memory_report": ".diagnostics.memory",
+    "parallelize": ".training.parallelize",
     "release_memory": ".diagnostics.memory",
     "tensor_parallel": ".parallel",
     **dict.fromkeys(("shard", "no_sync", "clip_grad_norm_", "capture_step"), ".parallel.sharding"),

@@ -15,6 +15,7 @@ from .doctor import doctor
 from .explain import explain
 from .export import export
 from .launch import launch
+from .train import train
 from .zero_study import zero_study
 
 app = typer.Typer(
@@ -27,6 +28,7 @@ app.command()(bench)
 app.command()(explain)
 app.command(context_settings={"allow_interspersed_args": False})(launch)  # what follows the script is the script's
 app.command()(doctor)
+app.command()(train)
 app.command()(export)
 app.command()(zero_study)
 

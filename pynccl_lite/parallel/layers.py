@@ -45,12 +45,16 @@ class Rowwise(Split):
     weight: Tensor
     bias: Tensor | None
 
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A float8 layer has its own."""
+        return nn.functional.linear(x, weight)
+
     def forward(self, x: Tensor) -> Tensor:
         if self.tp_style.split_input:
             ((start, stop),) = self.tp_shares["weight"].ranges
             x = enter(x, self.tp_comm)[..., start:stop]
         weight = self.weight if self.tp_shares["weight"].dim == 1 else self.weight.t()
-        y = leave_by_sum(nn.functional.linear(x, weight), self.tp_comm)
+        y = leave_by_sum(self.product(x, weight), self.tp_comm)
         return y if self.bias is None else y + self.bias.to(y.dtype)  # under autocast the two differ
 
 

@@ -57,13 +57,17 @@ def all_to_all(x: Tensor, key: str, send_sizes: Sizes, recv_sizes: Sizes) -> Ten
     return _run(key, Communicator.all_to_all, x, send_sizes=send_sizes, recv_sizes=recv_sizes)
 
 
+def operators() -> list[Any]:
+    names = "all_reduce", "all_gather", "reduce_scatter", "all_to_all"
+    return [getattr(torch.ops.pynccl_lite, name).default for name in names]
+
+
 def save_collectives() -> Any:
     """A `context_fn` for torch's `checkpoint`, with which recomputing makes no collective again.
 
     Under `torch.compile`, torch 2.13 fails on a checkpoint that would recompute one.
     """
-    names = "all_reduce", "all_gather", "reduce_scatter", "all_to_all"
-    return create_selective_checkpoint_contexts([getattr(torch.ops.pynccl_lite, name).default for name in names])
+    return create_selective_checkpoint_contexts(operators())
 
 
 def _define(operator: Any, shape: Callable[..., Tensor], gradient: Callable[..., Tensor]) -> None:

@@ -8,35 +8,54 @@ from pathlib import Path
 
 from ...errors import ArgumentError
 from .files import Reader, locked, write_tensors
-from .hugging_face import without_peft
+from .hugging_face import merge_adapter, without_peft
 from .schema import Stored
+
+TOKENIZER = "tokenizer"  # a folder in a checkpoint, whose files an export takes along
+
+_ADAPTER = "adapter_"
 
 
 def export_checkpoint(
-    checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, file_bytes: float = 5e9
-) -> list[Path]:
+    checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, file_bytes: float = 5e9, merge: bool = False,
+    adapter_only: bool = False,
+) -> list[Path]:  # fmt: skip
     """Write the weights to the folder `out`, or to one file if it ends in .safetensors, and return the new files.
 
-    It needs `file_bytes` of memory, overwrites nothing, and after an error leaves no file.
+    A peft model gives its base and its adapter, or `adapter_only`, or with `merge` one plain model.
+    It needs `file_bytes` of memory, or to merge the model's size. It overwrites nothing, and an error leaves no file.
     """
     with locked(Path(checkpoint), writing=False):
         reader, out = Reader(Path(checkpoint)), Path(out)
         reader.require_files(reader.manifest.files)
+        tokenizer = {path.name: path.read_bytes() for path in sorted(Path(checkpoint, TOKENIZER).glob("*"))}
     single = out.suffix == ".safetensors"
     weights, texts = _contents(reader, math.inf if single else file_bytes)
     if single and len(weights) > 1:
         raise ArgumentError(f"{checkpoint} has a model and an adapter, so {out} must be a folder")
-    folder, weights, texts = (out.parent, {out.name: weights.popitem()[1]}, {}) if single else (out, weights, texts)
-    others = [] if single else [*folder.glob("model*.safetensors*"), *folder.glob("adapter_*")]
-    if taken := [path for path in (*(folder / name for name in (*weights, *texts)), *others) if path.exists()]:
+    if merge and adapter_only:
+        raise ArgumentError("an adapter is either merged or exported alone, not both")
+    if (merge or adapter_only) and not reader.manifest.configs.keys() >= {"adapter", *["model"] * merge}:
+        raise ArgumentError(f"{checkpoint} has no adapter of a Hugging Face model; export it as it is")
+    others = {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in texts.items()}
+    if adapter_only:
+        weights = {name: tensors for name, tensors in weights.items() if name.startswith(_ADAPTER)}
+        others = {name: content for name, content in others.items() if name.startswith(_ADAPTER)}
+    others |= tokenizer
+    folder, weights, others = (out.parent, {out.name: weights.popitem()[1]}, {}) if single else (out, weights, others)
+    alike = [] if single else [*folder.glob("model*.safetensors*"), *folder.glob(f"{_ADAPTER}*")]
+    if taken := [path for path in (*(folder / name for name in (*weights, *others)), *alike) if path.exists()]:
         raise ArgumentError(f"{taken[0]} is there already; remove it, or export to another place")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as drafts:
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
+        drafts = Path(temporary)
         for name, tensors in weights.items():
-            write_tensors(Path(drafts, name), {key: reader.whole(stored) for key, stored in tensors.items()})
-        for name, content in texts.items():
-            Path(drafts, name).write_text(json.dumps(content, indent=2) + "\n")
-        return [Path(drafts, name).replace(folder / name) for name in (*weights, *texts)]
+            write_tensors(drafts / name, {key: reader.whole(stored) for key, stored in tensors.items()})
+        for name, content in others.items():
+            (drafts / name).write_bytes(content)
+        if merge:
+            merge_adapter(drafts, file_bytes)
+        return [path.replace(folder / path.name) for path in sorted(drafts.iterdir())]
 
 
 def _contents(reader: Reader, file_bytes: float) -> tuple[dict[str, dict[str, Stored]], dict[str, object]]:

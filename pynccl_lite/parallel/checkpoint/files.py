@@ -114,7 +114,7 @@ class Reader:
             for chunk in stored.chunks
             for source, target in in_common(boxes(chunk.place(stored.shape)), wanted)
         ]
-        if sum(math.prod(target.shape) for target, _ in copies) != place.stop - place.start:
+        if not _tile([target for target, _ in copies], place.stop - place.start):
             raise CheckpointError(f"the manifest in {self.folder} is altered: the chunks of a tensor overlap")
 
         def copy_into(x: Tensor) -> Tensor:
@@ -128,6 +128,16 @@ class Reader:
     def whole(self, stored: Stored) -> Tensor:
         place = Place(tuple(stored.shape), None, 0, math.prod(stored.shape))
         return self.part(stored, place)(torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu"))
+
+
+def _tile(windows: list[Window], count: int) -> bool:
+    """Whether each element is in exactly one window. One that is in none would keep whatever its memory held."""
+    if sum(math.prod(window.shape) for window in windows) != count:
+        return False
+    covered = torch.zeros(count, dtype=torch.bool, device="cpu")
+    for window in windows:
+        _through(window, covered).fill_(True)
+    return bool(covered.numpy().all())
 
 
 def _through(window: Window, x: Tensor) -> Tensor:

@@ -2,7 +2,11 @@
 
 import json
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
+
+from ...errors import ArgumentError
 
 _WRAPPED = "base_model.model."
 
@@ -31,3 +35,23 @@ def without_peft(name: str) -> tuple[bool, str]:
     if "default" in name.split("."):
         return True, re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name)
     return False, name.removeprefix(_WRAPPED).replace(".base_layer.", ".").replace(".original_module.", ".")
+
+
+def merge_adapter(folder: Path, file_bytes: float) -> None:
+    """Replace the base model and the adapter in a folder by one model. peft knows how, for each kind of adapter."""
+    try:
+        from peft import PeftModel
+        from transformers import AutoModelForCausalLM
+    except ImportError as error:
+        raise ArgumentError(f"merging needs {error.name}: install it, or the extra 'hf'") from None
+    with tempfile.TemporaryDirectory(dir=folder) as adapter, tempfile.TemporaryDirectory(dir=folder) as merged:
+        for path in folder.glob("adapter_*"):  # or from_pretrained would load it too
+            path.replace(Path(adapter, path.name))
+        base = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+        model = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload(safe_merge=True)
+        model.save_pretrained(merged, max_shard_size=max(1, int(file_bytes)))
+        for path in folder.glob("model*.safetensors*"):
+            path.unlink()
+        for path in Path(merged).iterdir():
+            path.chmod((folder / "config.json").stat().st_mode)
+            path.replace(folder / path.name)

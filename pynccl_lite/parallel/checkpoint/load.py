@@ -42,13 +42,24 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: O
         if own.engine:
             own.engine.weights.invalidate(frozen_too=True)
         if optimizer and state:
-            optimizer.load_state_dict(state)
+            _load_state(optimizer, state, own)
         with torch.no_grad():
             for x, copy_into in copies.items():
                 copy_into(x)
 
     own.together(write)  # also so that no rank saves over files that another is reading
     return without_pairs(reader.manifest.extra)
+
+
+def _load_state(optimizer: Optimizer, state: dict[str, Any], own: Holdings) -> None:
+    """Only the optimizer knows which entries it needs, and it looks after it has taken them."""
+    before = optimizer.state, optimizer.param_groups
+    try:
+        optimizer.load_state_dict(state)
+    except (KeyError, TypeError, ValueError) as error:
+        optimizer.state, optimizer.param_groups = before
+        name = type(optimizer).__name__
+        raise CheckpointError(f"{name} cannot use its state in {own.folder}: {error!r}") from None
 
 
 def _saved_names(own: Holdings, reader: Reader) -> dict[Tensor, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ...errors import CheckpointError
 from ..sharding.layout import Place
@@ -20,7 +20,18 @@ BLOCK = 1 << 20  # bytes under one checksum
 DATA_FILE = re.compile(r"rank\d+-[0-9a-f]{16}\.safetensors")
 _PAIRS = "$pairs"
 
-Count = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+
+
+def _paired(value: Any) -> Any:
+    try:
+        without_pairs(value)
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError(f"it is nested too deeply, or has {_PAIRS} that are not keys and values") from None
+    return value
+
+
+Paired = Annotated[Any, AfterValidator(_paired)]  # as `with_pairs` makes it
 
 
 class _Record(BaseModel):
@@ -45,7 +56,7 @@ class Chunk(_Record):
 
 class Stored(_Record):
     dtype: str
-    shape: list[Count]
+    shape: Annotated[list[Count], Field(max_length=64)]
     chunks: list[Chunk]
 
     @field_validator("dtype")
@@ -57,6 +68,8 @@ class Stored(_Record):
 
     @model_validator(mode="after")
     def _complete(self) -> "Stored":
+        if math.prod(filter(None, self.shape)) >= 2**63:
+            raise ValueError(f"no tensor can have the shape {self.shape}")
         for chunk in self.chunks:
             local = list(self.shape)
             if chunk.dim is not None:
@@ -79,12 +92,12 @@ class State(_Record):
 
     elementwise: dict[str, Stored] = {}  # of the parameter's shape
     whole: dict[str, Stored] = {}  # other tensors, such as the step count
-    plain: dict[str, Any] = {}
+    plain: dict[str, Paired] = {}
 
 
 class Group(_Record):
     parameters: list[str]
-    options: dict[str, Any]
+    options: dict[str, Paired]
 
 
 class SavedOptimizer(_Record):
@@ -99,7 +112,7 @@ class Manifest(_Record):
     aliases: dict[str, str]  # further names of tied tensors
     optimizer: SavedOptimizer | None
     configs: dict[str, dict[str, Any]]  # a Hugging Face model's "model", "generation" and "adapter"
-    extra: Any
+    extra: Paired
 
     @model_validator(mode="after")
     def _closed(self) -> "Manifest":
@@ -110,6 +123,10 @@ class Manifest(_Record):
                 raise ValueError(f"it names the file {name!r}, expected one of its own, in its own folder")
         if lost := set(self.aliases.values()) - self.tensors.keys():
             raise ValueError(f"an alias is of {min(lost)!r}, which is not among the tensors")
+        for name, state in self.optimizer.state.items() if self.optimizer else ():
+            tensor = self.tensors.get(name)
+            if tensor is None or any(each.shape != tensor.shape for each in state.elementwise.values()):
+                raise ValueError(f"the optimizer's state for {name!r} fits no tensor of that name")
         return self
 
     def spelt(self) -> str:

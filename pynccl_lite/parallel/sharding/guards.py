@@ -102,10 +102,10 @@ def _before_load(engine: Engine, module: nn.Module, state: dict[str, Any], prefi
     """Take this rank's pieces of whole tensors."""
     for name, parameter in () if engine.whole else module.named_parameters(recurse=False):
         if isinstance(x := state.get(prefix + name), Tensor):
-            shape, share, start, stop = engine.layout.places[parameter]
-            if tuple(x.shape) != shape:
+            place = engine.layout.places[parameter]
+            if tuple(x.shape) != (shape := place.shape):
                 raise ArgumentError(f"load_state_dict: {prefix}{name} is {tuple(x.shape)}, expected the whole {shape}")
-            state[prefix + name] = (share.of(x) if share else x).reshape(-1)[start:stop].view(parameter.shape)
+            state[prefix + name] = place.piece_of(x).view(parameter.shape)
 
 
 @functools.cache

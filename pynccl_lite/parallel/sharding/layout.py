@@ -24,6 +24,9 @@ class Place(NamedTuple):
     def of(cls, x: Tensor, share: Share | None = None) -> "Place":
         return cls(share.shape if share else tuple(x.shape), share, 0, x.numel())
 
+    def piece_of(self, whole: Tensor) -> Tensor:
+        return (self.share.of(whole) if self.share else whole).reshape(-1)[self.start : self.stop]
+
 
 class Layout(NamedTuple):
     places: dict[Tensor, Place]  # by parameter

@@ -22,7 +22,15 @@ class Initializer:
     def __init__(self, model: nn.Module, init_fn: InitFn | None, members: list[Member], device: torch.device) -> None:
         self._device, self._seed = device, 0
         self._paths = {module: path for path, module in model.named_modules()}
-        self._init = init_fn or _default_for(model)
+        if (
+            not init_fn
+            and hasattr(model, "peft_config")
+            and any(x.is_meta and x.requires_grad for x in model.parameters())
+        ):
+            raise ArgumentError(
+                "the adapters are on the meta device, and only peft knows their values; pass an init_fn"
+            )
+        self._init = init_fn or default_init(model)
         self._unset = {x: name for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_meta}
         self._members = members if self._unset else []
         self._reach: dict[nn.Module, set[Tensor]] = {}  # the unset tensors under each, in the order of `apply`
@@ -106,10 +114,8 @@ def _is_marked(x: Tensor) -> bool:
     return bool(x.numel() and (x == torch.iinfo(x.dtype).max).all())
 
 
-def _default_for(model: nn.Module) -> InitFn:
+def default_init(model: nn.Module) -> InitFn:
     """As the modules would do it themselves. Hugging Face keeps that in the innermost enclosing model."""
-    if hasattr(model, "peft_config") and any(x.is_meta and x.requires_grad for x in model.parameters()):
-        raise ArgumentError("the adapters are on the meta device, and only peft knows their values; pass an init_fn")
     enclosing = {
         module: outer._init_weights
         for outer in model.modules()

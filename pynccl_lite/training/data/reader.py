@@ -1,0 +1,70 @@
+"""Reading ahead in another process, so that parsing and tokenizing take nothing from the steps."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from ...cluster.children import SIGNALS
+from ...cluster.deadline import Deadline
+from ...errors import ArgumentError, Error
+
+Item = TypeVar("Item")
+
+
+@contextmanager
+def ahead(make: Callable[[], Iterator[Item]], count: int, method: str, timeout: float) -> Iterator[Iterator[Item]]:
+    """The items of `make()`, which never end, up to `count` ahead. Its error is raised where the next would be."""
+    context: Any = multiprocessing.get_context(method)
+    ours, theirs = context.Pipe(duplex=False)
+    with ours:
+        with theirs:
+            process = context.Process(target=_serve, args=(make, count, theirs), name="data reader", daemon=True)
+            process.start()
+        try:
+            yield _received(ours, timeout)
+        finally:
+            process.kill()
+            process.join()
+
+
+def _received(pipe: Connection, timeout: float) -> Iterator[Any]:
+    while pipe.poll(timeout):
+        try:
+            item = pipe.recv()
+        except (EOFError, OSError):
+            raise Error("the process that reads the data has ended; the system may have run out of memory") from None
+        if isinstance(item, Error):
+            raise item
+        yield item
+    raise Error(f"no data has been read for {Deadline(timeout)}; if the disk is that slow, raise training.timeout")
+
+
+def _serve(make: Callable[[], Iterator[object]], count: int, pipe: Connection) -> None:
+    for number in SIGNALS:  # a scheduler's warning reaches all processes, and the rank still needs this one
+        signal.signal(number, signal.SIG_IGN)
+    items: queue.Queue[object] = queue.Queue(count)
+
+    def fill() -> None:
+        try:
+            for item in make():
+                items.put(item)
+        except Exception as error:
+            items.put(error if isinstance(error, ArgumentError) else Error(f"reading data: {traceback.format_exc()}"))
+
+    def send() -> None:
+        with suppress(OSError):
+            while True:
+                pipe.send(items.get())
+
+    for work in (fill, send):
+        threading.Thread(target=work, daemon=True).start()
+    if parent := multiprocessing.parent_process():
+        parent.join()
+    os._exit(0)

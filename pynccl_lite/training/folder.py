@@ -1,0 +1,93 @@
+"""A run's folder: its checkpoints, its metrics and its config. Rank 0 alone changes it."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import ArgumentError
+from ..parallel.checkpoint.export import TOKENIZER
+from ..parallel.checkpoint.schema import NAME
+
+_CHECKPOINT = re.compile(r"step-(\d{8,})")
+_HEADER = "# As pynccl-lite train resolved it.\n"
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.metrics = self.path / "metrics.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08}"
+
+    def _steps(self) -> list[int]:
+        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def finished(self) -> list[int]:
+        """The steps of the checkpoints whose save has ended."""
+        return [step for step in self._steps() if (self.checkpoint(step) / NAME).exists()]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("w")
+        except OSError as error:
+            raise ArgumentError(f"output_dir is {self.path}, which cannot be written: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, a forked child does not hold it too
+            except (BlockingIOError, PermissionError):
+                raise ArgumentError(f"another run is using {self.path}; choose another --output-dir") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield
+
+    def begin(self, step: int, config: dict[str, Any]) -> None:
+        """Metrics of later steps are dropped, since those will be made again."""
+        resolved = self.path / "resolved.yaml"
+        if self.metrics.exists() and not (step or resolved.exists()):
+            raise ArgumentError(f"{self.metrics} is another program's, and would be lost; choose another --output-dir")
+        resolved.write_text(_HEADER + yaml.safe_dump(config, sort_keys=False))
+        with self.metrics.open("a+b") as file:
+            file.seek(0)
+            end = 0
+            with suppress(ValueError, KeyError, TypeError):  # a line that a kill has cut
+                for line in file:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                    end += len(line)
+            file.truncate(end)
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+
+    def write_tokenizer(self, step: int, files: dict[str, bytes]) -> None:
+        """Before the manifest, so that every whole checkpoint has it."""
+        for name, content in files.items():
+            (folder := self.checkpoint(step) / TOKENIZER).mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def tidy(self, keep: int) -> None:
+        """After a save. An old checkpoint loses its manifest first, so that half of one is never taken for whole."""
+        if not (kept := self.finished()[-keep:]):
+            return
+        link, draft = self.path / "latest", self.path / ".latest"
+        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # some file systems have no links
+            draft.symlink_to(self.checkpoint(kept[-1]).relative_to(self.path))
+            os.replace(draft, link)
+        for step in self._steps():
+            if step not in kept:
+                (self.checkpoint(step) / NAME).unlink(missing_ok=True)
+                shutil.rmtree(self.checkpoint(step))
