@@ -25,6 +25,9 @@ for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "PYNCCL_LITE_TOKEN", *filter(o
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles the package anew
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "stress", settings.get_profile("seeded"), derandomize=False, max_examples=3000, print_blob=True
+)
 settings.load_profile("seeded")
 
 

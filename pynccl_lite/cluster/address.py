@@ -22,11 +22,19 @@ class Address(NamedTuple):
 def parse_address(text: str) -> Address:
     """Read "host:port", with an IPv6 host in brackets."""
     match = isinstance(text, str) and re.fullmatch(r"(\[[\w:.%-]+\]|[\w.-]+):(\d{1,5})", text, re.ASCII)
-    if not match or not 0 < int(match[2]) < 65536:
+    if not match or not 0 < int(match[2]) < 65536 or (match[1][0] == "[" and not is_ipv6(match[1][1:-1])):
         raise ArgumentError(
             f"address is {text!r}, expected 'host:port' or '[IPv6 address]:port' with a port from 1 to 65535"
         )
     return Address(match[1].strip("[]"), int(match[2]))
+
+
+def is_ipv6(text: str) -> bool:
+    try:
+        scope = ipaddress.IPv6Address(text).scope_id
+    except ValueError:
+        return False
+    return bool(re.fullmatch(r"[\w.-]*", scope or "", re.ASCII))
 
 
 def listen(address: Address) -> socket.socket:

@@ -1,13 +1,12 @@
 """Which rank this process is, from the variables that its launcher set."""
 
-import ipaddress
 import os
 import re
 import zlib
 from typing import NamedTuple
 
 from ..errors import ArgumentError
-from .address import LOOPBACK
+from .address import LOOPBACK, is_ipv6
 from .hostlist import hosts
 
 OUR_PORT = "PYNCCL_LITE_PORT"  # set by our launcher, which leaves MASTER_PORT to torch.distributed
@@ -117,10 +116,8 @@ def _given_address() -> str:
     text = _text("MASTER_ADDR")
     if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
         bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        try:
-            ipaddress.IPv6Address(bare)
-        except ValueError:
-            raise ArgumentError(f"MASTER_ADDR is {text!r}, expected a host's name or address, with no port") from None
+        if not is_ipv6(bare):
+            raise ArgumentError(f"MASTER_ADDR is {text!r}, expected a host's name or address, with no port")
         return bare
     return text
 

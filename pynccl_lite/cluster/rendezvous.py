@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
 from . import wire
@@ -28,6 +28,7 @@ Card = dict[str, str]
 Decide = Callable[[list[Card]], wire.Message]
 
 PROTOCOL = "pynccl_lite rendezvous 1"
+_HELLO: dict[str, type[Any]] = {"rank": int, "world_size": int, "card": dict, "patience": float, "challenge": str}
 _HELLO_BYTES = 16 << 10
 _DECISION_BYTES = 1 << 20
 _HELLO_SECONDS = 10.0
@@ -85,13 +86,21 @@ def _join(address: Address, rank: int, world_size: int, card: Card, key: bytes, 
             raise PeerLostError(f"rendezvous: rank 0 at {address} left before all ranks met", [0]) from None
         if not answer.signed_with(key, challenge):
             raise Error(f"rendezvous: {wire.TOKEN_VARIABLE} differs between rank {rank} and rank 0 at {address}")
-        message = answer.message
-        if "error" in message:
-            kind = RANK_ERRORS.get(message["error"])
-            raise kind(message["message"], message["ranks"]) if kind else Error(f"rank 0: {message['message']}")
+        decision, name, home = _read_answer(answer.message, address)
         on_error.pop_all()
-    host = message["home"] if _is_loopback(own) else own
-    return Meeting(dict(message["decision"]), message["name"], {0: connection}, host, key)
+    return Meeting(decision, name, {0: connection}, home if _is_loopback(own) else own, key)
+
+
+def _read_answer(message: wire.Message, address: Address) -> tuple[wire.Message, str, str]:
+    with suppress(wire.Garbled, ValueError):
+        match message:
+            case {"error": str(error), "message": str(text), "ranks": ranks}:
+                kind = RANK_ERRORS.get(error)
+                raise kind(text, wire.list_of(ranks, int)) if kind else Error(f"rank 0: {text}")
+            case {"decision": dict(decision), "name": str(name), "home": str(home)} if name.isalnum():
+                ipaddress.ip_address(home)
+                return decision, name, home
+    raise Error(f"rendezvous: the answer of rank 0 at {address} makes no sense")
 
 
 def is_open(address: Address) -> bool:
@@ -230,17 +239,11 @@ class _Lobby:
                 # Not signed with the token, which would hand a stranger something to guess it from.
                 guest.connection.send(wire.pack({"refused": True}))
                 raise wire.Garbled
-            match guest.hello.message:
-                case {
-                    "rank": int(rank),
-                    "world_size": int(world_size),
-                    "card": dict(card),
-                    "patience": float(patience),
-                    "challenge": str(),
-                } if 0 < rank < world_size and all(isinstance(value, str) for value in card.values()):
-                    self._admit(guest, rank, world_size, card, patience)
-                case _:
-                    raise wire.Garbled
+            hello = {key: wire.field(guest.hello.message.get(key), kind) for key, kind in _HELLO.items()}
+            wire.list_of(list(hello["card"].values()), str)
+            if not 0 < hello["rank"] < hello["world_size"]:
+                raise wire.Garbled
+            self._admit(guest, hello["rank"], hello["world_size"], hello["card"], hello["patience"])
         except BlockingIOError:
             pass
         except (OSError, wire.Garbled):

@@ -4,17 +4,31 @@ import hmac
 import json
 import os
 import socket
-from typing import Any
+from typing import Any, TypeVar
 
 TOKEN_VARIABLE = "PYNCCL_LITE_TOKEN"
 _LENGTH = 4
 _SIGNATURE = 32
 
 Message = dict[str, Any]
+Kind = TypeVar("Kind")
 
 
 class Garbled(Exception):
     """What arrived is not a message of ours."""
+
+
+def field(value: object, kind: type[Kind]) -> Kind:
+    """A part of a message, which must be of exactly this type: JSON's true is no number."""
+    if type(value) is not kind:
+        raise Garbled
+    return value
+
+
+def list_of(values: object, kind: type[Kind]) -> list[Kind]:
+    if type(values) is not list or not {kind}.issuperset(map(type, values)):
+        raise Garbled
+    return values
 
 
 def token() -> bytes:

@@ -9,6 +9,7 @@ from ...errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError,
 from .record import COLLECTIVES, LEFT, QUEUED, WAITING, About, Report
 
 DIED = "has died: its connection ended without a goodbye"
+BABBLED = "sent a message that makes no sense"
 _LINES = 8  # of one kind in a message
 
 

@@ -17,10 +17,11 @@ from typing import Any
 
 from ...cluster.deadline import Deadline
 from ...cluster.line import Line
+from ...cluster.wire import field
 from ...errors import PeerLostError
-from . import blame
+from . import blame, messages
 from .blame import Trouble, Verdict
-from .record import LEFT, About, Record, Report
+from .record import LEFT, About, Report
 from .recovery import Recovery
 
 INQUIRY_SECONDS = 1.5
@@ -36,7 +37,7 @@ class Hub:
         self._world_size = len(connections)
         self._selector = selectors.DefaultSelector()
         self._checks: dict[int, About] = {}
-        self._left: dict[int, dict[str, Any]] = {}  # each with a report of its turns, in case no other comes
+        self._left: dict[int, Report] = {}  # each with a report of its turns, in case no other comes
         self._lost: dict[int, str] = {}
         self._mourning: Deadline | None = None
         self._inquiry: tuple[Trouble, Deadline] | None = None
@@ -68,21 +69,21 @@ class Hub:
         try:
             if (message := self._lines[rank].read()) is not None:
                 self._hear(rank, **message)
-        except (EOFError, KeyError, TypeError, ValueError) as error:
+        except (EOFError, *messages.NONSENSE) as error:
             if rank not in self._left:
-                self._lost[rank] = blame.DIED if isinstance(error, EOFError) else "sent a message that makes no sense"
+                self._lost[rank] = blame.DIED if isinstance(error, EOFError) else blame.BABBLED
                 self._mourning = self._mourning or Deadline(MOURNING_SECONDS)
             self._drop(rank)
 
     def _hear(self, rank: int, say: str, **message: Any) -> None:
         match say:
             case "check":
-                self._checks[rank] = About.unpacked(message["call"])
+                self._checks[rank] = messages.call(message["call"], self._world_size)
                 if len(self._checks) == self._world_size:
                     calls, self._checks = self._checks, {}
                     self._tell("checked", verdict=blame.compare(calls))
             case "trouble":
-                self._inquire(Trouble(*message["trouble"]))
+                self._inquire(messages.trouble(message["trouble"]))
             case "report":
                 self._reports[rank] = message["report"]
                 if message["report"]["activity"] == LEFT:
@@ -93,20 +94,20 @@ class Hub:
                 self._judge()
                 self._drop(rank)
             case "goodbye":
+                turns = messages.turns(message["turns"])
                 if rank == 0 or not self._left:
-                    self._tell("left", rank=rank, turns=message["turns"])
-                self._left[rank] = Record().report(LEFT) | {"turns": message["turns"]}
+                    self._tell("left", rank=rank, turns=turns)
+                self._left[rank] = Report(LEFT, turns, {})
                 self._reports.pop(rank, None)
             case "waiting":
-                if any(
-                    blame.missing(rank, message["turns"], other, last["turns"]) for other, last in self._left.items()
-                ):
+                turns = messages.turns(message["turns"])
+                if any(blame.missing(rank, turns, other, last.turns) for other, last in self._left.items()):
                     self._inquire(Trouble(rank, PeerLostError.__name__, "a call waits for a rank that has gone", []))
             case "recover" if not self._recovered:
                 if self._recovery is None:
                     self._recovery = Recovery()
                     self._tell("ping")
-                self._recovery.arrive(rank, message["address"], float(message["patience"]))
+                self._recovery.arrive(rank, field(message["address"], str), messages.seconds(message["patience"]))
             case "here" if self._recovery:
                 self._recovery.alive.add(rank)
 
@@ -124,10 +125,19 @@ class Hub:
             trouble, deadline = self._inquiry
             silent = sorted(self._lines.keys() - self._reports.keys() - self._left.keys())
             if deadline.passed or self._lines.keys() <= self._reports.keys():
-                reports = {rank: Report.unpacked(each) for rank, each in (self._left | self._reports).items()}
-                self._verdict = blame.judge(trouble, reports, silent)
+                self._verdict = self._weigh(trouble, silent)
         if self._verdict:
             self._tell("verdict", verdict=self._verdict)
+
+    def _weigh(self, trouble: Trouble, silent: list[int]) -> Verdict:
+        """Reports are unpacked only now: that takes time, in which a rank whose turn had not come would seem silent."""
+        reports = dict(self._left)
+        for rank, report in self._reports.items():
+            try:
+                reports[rank] = messages.report(report, self._world_size)
+            except messages.NONSENSE:
+                return blame.mourn({rank: blame.BABBLED})
+        return blame.judge(trouble, reports, silent)
 
     def _tell(self, say: str, **message: object) -> None:
         for line in self._lines.values():

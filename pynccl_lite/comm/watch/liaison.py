@@ -11,8 +11,9 @@ from ...cluster.address import Address, parse_address
 from ...cluster.deadline import Deadline
 from ...cluster.line import Line
 from ...cluster.rendezvous import Meeting
+from ...cluster.wire import Message, field, list_of
 from ...errors import CollectiveTimeoutError, Error, PeerLostError, name_ranks
-from . import blame
+from . import blame, messages
 from .blame import Trouble, Verdict
 from .hub import INQUIRY_SECONDS, MOURNING_SECONDS, Hub
 from .record import LEFT, WAITING, About, Record, Report
@@ -59,7 +60,8 @@ class Liaison:
                 raise PeerLostError(f"{call}: rank 0, which compares the calls, has gone", [0])
             raise CollectiveTimeoutError(f"{call} was not met by all ranks within {deadline}")
         self._record.pending = None
-        return Verdict(*answer["verdict"]) if answer["verdict"] else None
+        verdict: Verdict | None = answer["verdict"]
+        return verdict
 
     def tell(self, error: BaseException) -> None:
         """Have the hub end the communicator on all ranks."""
@@ -73,7 +75,7 @@ class Liaison:
         self.tell(error)
         answer, self._asked = self._await("verdict", Deadline(self._patience), keep=True), True
         if answer:
-            return self._error_of(Verdict(*answer["verdict"]))
+            return self._error_of(answer["verdict"])
         if not self._hung_up.is_set():
             return self._judge_alone(error, silent=[0])
         return self._judge_alone(error, silent=[]) if self._waits_for_rank_0() else error
@@ -102,7 +104,7 @@ class Liaison:
             raise CollectiveTimeoutError(text, answer["absent"])
         if self._rank not in answer["survivors"]:
             raise Error(f"recover: {name_ranks(answer['survivors'])} went on without this rank, which came too late")
-        return answer["survivors"], parse_address(answer["address"])
+        return answer["survivors"], answer["address"]
 
     def leave(self, why: str | None) -> None:
         """Say goodbye. With a `why`, that is a failure for the other ranks."""
@@ -132,31 +134,31 @@ class Liaison:
             while True:
                 if poll.poll(1000 * _TICK_SECONDS if self._left else None):
                     if (message := self._line.read()) is not None:
-                        self._hear(**message)
+                        self._hear(_understood(message))
                 elif self._is_stuck(before := stuck_at, stuck_at := self._waiting_at()):
                     self._line.send("waiting", turns=before)
-        except EOFError:
-            self._lose_hub()
+        except EOFError as end:
+            self._lose_hub(str(end) or blame.DIED)
 
-    def _hear(self, say: str, **message: Any) -> None:
+    def _hear(self, message: Message) -> None:
         with self._heard:
-            self._answers[say] = {"say": say, **message}
+            self._answers[message["say"]] = message
             self._heard.notify_all()
-        match say:
+        match message["say"]:
             case "inquire" if not self._leaving:
                 self._line.send("report", report=self._record.report(self._activity()))
             case "left":
                 self._left[message["rank"]] = message["turns"]
             case "verdict" if not self._leaving:
-                self._fail(self._error_of(Verdict(*message["verdict"])))
+                self._fail(self._error_of(message["verdict"]))
             case "ping":
                 self._line.send("here")
 
-    def _lose_hub(self) -> None:
+    def _lose_hub(self, how: str) -> None:
         self._line.close()
         if not (self._leaving or 0 in self._left):
             time.sleep(MOURNING_SECONDS)
-            self._fail(blame.mourn({0: blame.DIED}).error_on(self._rank))
+            self._fail(blame.mourn({0: how}).error_on(self._rank))
         with self._heard:
             self._hung_up.set()
             self._heard.notify_all()
@@ -189,3 +191,22 @@ class Liaison:
 
     def _error_of(self, verdict: Verdict) -> BaseException:
         return self._trouble if self._trouble and not verdict.explains else verdict.error_on(self._rank)
+
+
+def _understood(message: Message) -> Message:
+    """With its parts unpacked. After nonsense the hub is as good as gone, so that is an EOFError."""
+    try:
+        match field(message["say"], str):
+            case "checked" if message["verdict"] is None:
+                pass
+            case "checked" | "verdict":
+                message["verdict"] = messages.verdict(message["verdict"])
+            case "left":
+                message.update(rank=field(message["rank"], int), turns=messages.turns(message["turns"]))
+            case "recovered" if "absent" in message:
+                list_of(message["absent"], int)
+            case "recovered":
+                message.update(survivors=list_of(message["survivors"], int), address=parse_address(message["address"]))
+    except messages.NONSENSE:
+        raise EOFError(blame.BABBLED) from None
+    return message

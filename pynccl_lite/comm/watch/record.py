@@ -59,6 +59,13 @@ class About(NamedTuple):
         return cls._make(tuple(field) if isinstance(field, list) else field for field in fields)
 
 
+_TYPES = {"operation": str, "track": str, "dtype": str, "op": str, "graph": str, "sizes": list, "recv_sizes": list}
+# Each field's type in JSON, and whether it may be null.
+JSON_FIELDS: dict[str, tuple[type[Any], bool]] = {
+    name: (_TYPES.get(name, int), name not in ("operation", "track")) for name in About._fields
+}
+
+
 def _shortened(sizes: tuple[int, ...]) -> str:
     return f"[{', '.join(map(str, sizes[:16]))}{', ...' * (len(sizes) > 16)}]"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...comm.watch import blame
-from ...comm.watch.record import COLLECTIVES, IDLE, LENGTH, About, Report
+from ...comm.watch.record import COLLECTIVES, IDLE, JSON_FIELDS, LENGTH, About, Report
 from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from .finding import Line
 from .reading import BadInput
@@ -18,7 +18,6 @@ _FORMAT = "pynccl_lite call record"
 # Tools that sort keys put the calls first.
 _START = re.compile(rb'[\s\xef\xbb\xbf\xff\xfe]{0,99}\{\s{0,99}"(format"\s?:\s?"pynccl_lite|calls"\s?:\s?\[)')
 _NEXT = re.compile(r"[^\s\ufeff\ufffd\x1a]")
-_TYPES = {"operation": str, "track": str, "dtype": str, "op": str, "graph": str, "sizes": list, "recv_sizes": list}
 
 
 class Saved(NamedTuple):
@@ -79,9 +78,7 @@ def _saved(file: str, content: Any) -> Saved:
 
 
 def _about(call: Any, size: int) -> About:
-    about = About.unpacked(
-        [_field(call, key, _TYPES.get(key, int), key not in ("operation", "track")) for key in About._fields]
-    )
+    about = About.unpacked([_field(call, key, kind, optional) for key, (kind, optional) in JSON_FIELDS.items()])
     for sizes in filter(None, (about.sizes, about.recv_sizes)):
         if len(sizes) != size or set(map(type, sizes)) != {int}:
             raise ValueError(f"a call has the sizes {repr(sizes)[:40]}, expected {size} numbers")
