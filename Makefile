@@ -8,18 +8,23 @@ endif
 # With a GPU: CuPy and NCCL for the driver's CUDA version. Without: NCCL alone, whose header the tests read.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\(1[23]\)\..*/cu\1/p' | head -n 1)
 ifneq ($(CUDA),)
-INSTALL := '.[dev,hf,plot,$(CUDA)]'
+INSTALL := '.[dev,hf,fp8,plot,$(CUDA)]'
 else
-INSTALL := '.[dev,hf,plot]' nvidia-nccl-cu13
+INSTALL := '.[dev,hf,fp8,plot]' nvidia-nccl-cu13
 endif
 
-.PHONY: bench test lint
+.PHONY: bench test stress lint
 
 bench: $(SETUP)
 	$(PYTHON) -m pynccl_lite bench $(ARGS)
 
 test: $(SETUP)
 	$(PYTHON) -m pytest $(ARGS)
+
+# Too slow for CI. The fuzz tests run here too, unseeded and with many more examples.
+stress: $(SETUP)
+	$(PYTHON) -m pytest tests/stress tests/fuzz -o python_files='stress_*.py test_*.py' -o timeout=1800 \
+		--hypothesis-profile=stress $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
