@@ -12,8 +12,8 @@ optimizer:
   lr: 3e-3
   warmup_steps: 2
 training:
-  epochs: 10
-  global_batch_size: 8
-  log_every: 5
+  epochs: 3
+  global_batch_size: 4
+  log_every: 4
 distributed:
   stage: 3

@@ -1,0 +1,189 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pynccl_lite as pl
+from pynccl_lite.cluster.placement import Placement
+from pynccl_lite.diagnostics.doctor import trial
+from pynccl_lite.training import safe
+from pynccl_lite.training.config.plan import plan_of
+from pynccl_lite.training.config.request import Request, draft_of
+
+from ..jobs import ON_EACH_DEVICE, until
+from ..programs import ROOT, finish, python, start, torchrun
+from .runs import EXAMPLES, assert_alike, bigram, column, write_config
+
+TRAIN = "-m", "pynccl_lite", "train"
+OWN = {"name": "tests.training.runs:bigram", "kwargs": {}}
+
+
+def on_two(device):
+    return "--ranks", 2, *(["--share-gpu"] if device == "cuda" else ["--device", "cpu"])
+
+
+def steps_made(folder):
+    return (folder / "metrics.jsonl").read_text().count("\n") if (folder / "metrics.jsonl").exists() else 0
+
+
+def descendants(pid):
+    children = [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
+    return children + [each for child in children for each in descendants(child)]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@ON_EACH_DEVICE
+def test_killed_and_warned_it_ends_with_the_weights_of_an_unbroken_run(tmp_path, device):
+    model = {"kwargs": {"width": 32, "layers": 1, "heads": 2, "dropout": 0.1}}
+    config = write_config(
+        tmp_path, model=model, training={"steps": 60}, checkpoint={"every": 7}, distributed={"spawn_method": None}
+    )
+    command, folder = (*TRAIN, "--config", config, *on_two(device), "--output-dir"), tmp_path / "parts"
+    whole, first = start(*command, tmp_path / "whole"), start(*command, folder)
+    try:
+        until(lambda: steps_made(folder) > 9 or first.poll(), 120)
+        family = descendants(first.pid)
+    finally:
+        first.kill()
+    finish(first, -signal.SIGKILL)
+    until(lambda: not any(map(is_running, family)))
+    made = steps_made(folder)
+    assert len(family) >= 4 and made < 50
+    second = start(*command, folder, "--json", tmp_path / "result.json")
+    try:
+        until(lambda: steps_made(folder) > made or second.poll(), 120)
+    finally:
+        second.send_signal(signal.SIGUSR2)
+    assert "resuming after step" in finish(second).stdout
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (
+        result["stopped"]
+        and result["step"] == steps_made(folder)
+        and result["checkpoint"].endswith(str(result["step"]))
+    )
+    assert "step 60/60  loss" in python(*command, folder).stdout
+    finish(whole)
+    assert_alike(folder, tmp_path / "whole", 0)
+
+
+def test_a_dry_run_starts_and_writes_nothing(tmp_path):
+    flags = "--num_gpus", 4, "--device", "cpu", "--dry_run", "--set", "distributed.tp_size=2", "--json", "plan.json"
+    out = python(*TRAIN, "--config", EXAMPLES / "tiny.yaml", "--strategy", "zero1", *flags, cwd=tmp_path).stdout
+    assert (
+        "dp_replicate 1 x dp_shard 2 x tp 2 = 4" in out and "  lr: 0.005\n" in out and "estimated memory a rank" in out
+    )
+    plan, count = (
+        json.loads((tmp_path / "plan.json").read_text()),
+        2 * 256 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 192 + 128) + 64,
+    )
+    assert plan["parameters"] == count and plan["estimated_bytes"]["optimizer"] == 8 * count // 4
+    assert os.listdir(tmp_path) == ["plan.json"]
+
+
+def test_refusals_come_before_any_rank_and_before_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    config = "--config", EXAMPLES / "tiny.yaml"
+    for flags, message in (
+        (("--config", "none.yaml"), "error: none.yaml cannot be read: No such file"),
+        ((*config, "--ranks", 99, "--device", "cuda"), "GPU"),
+        (
+            (*config, "--device", "cpu", "--ranks", 3, "--set", "distributed.tp_size=2"),
+            "1 x 2 = 2, expected a divisor of 3",
+        ),
+    ):
+        assert message in python(*TRAIN, *flags, status=2, cwd=tmp_path, first_on_path=tmp_path).stderr
+
+
+def spy():
+    print("seen:", *map(os.environ.get, ("GREETING", "SWITCH", "NCCL_ALGO", "NCCL_IB_DISABLE")), flush=True)
+    return bigram()
+
+
+def test_on_a_terminal_with_variables_and_safe(tmp_path):
+    env = {"preset": "Safe", "GREETING": "hello", "SWITCH": False, "NCCL_ALGO": "Tree"}
+    config = write_config(tmp_path, model=OWN | {"name": f"{__name__}:spy"}, env=env)
+    ours, theirs = pty.openpty()
+    command = [
+        sys.executable,
+        *TRAIN,
+        "--config",
+        config,
+        "--safe",
+        "--device",
+        "cpu",
+        "--output-dir",
+        tmp_path / "run",
+    ]
+    try:
+        subprocess.run(command, stdout=theirs, cwd=ROOT, env=os.environ | {"TERM": "xterm"}, timeout=150, check=True)
+        shown = re.sub(r"\x1b\[[\d;?]*\w", "", os.read(ours, 1 << 16).decode())
+    finally:
+        os.close(ours)
+        os.close(theirs)
+    assert "seen: hello 0 Tree 1" in shown and "communication test of 1 rank(s) passed" in shown
+    assert re.search(rf"6/6 ━+ .* loss {column(tmp_path / 'run')[-1]:.4f}  [\d,]+ tokens/s  [\d.]+ [MG]iB", shown)
+
+
+def test_it_joins_a_launchers_job(tmp_path):
+    flags = "--config", write_config(tmp_path, model=OWN), "--device", "cpu", "--output-dir", tmp_path / "run"
+    out = torchrun(2, *TRAIN, *flags).stdout
+    assert out.count("= 2 rank(s)") == out.count("step 6/6") == 1
+    assert len(list((tmp_path / "run/latest").glob("rank*"))) == 2
+
+
+@pytest.mark.parametrize("works", ["as it is", "preset", "alone", "never"])
+def test_safe_falls_back_step_by_step(tmp_path, monkeypatch, works):
+    def attempt(place, setting):
+        way = "alone" if place.ranks == 1 else "preset" if setting.get("NCCL_P2P_DISABLE") else "as it is"
+        return trial.Attempt(place.ranks, setting, way == works, error="it hung")
+
+    monkeypatch.setattr(trial, "attempt", attempt)
+    monkeypatch.setattr(os, "environ", {})
+    draft, said = draft_of(Request(write_config(tmp_path, distributed={"dp_shard": 2, "tp_size": 2}))), []
+    plan = plan_of(draft, Placement(4, "cuda", False, 60))
+    if works == "never":
+        pytest.raises(pl.Error, safe.safely, draft, plan, said.append).match("no setting that works")
+        return
+    plan = safe.safely(draft, plan, said.append)
+    assert (plan.place.ranks, plan.batch) == ((1, (12, 1, 2, 6)) if works == "alone" else (4, (12, 2, 1, 6)))
+    assert ("NCCL_P2P_DISABLE" in os.environ) == (works == "preset")
+    assert {"as it is": "passed", "preset": "back to the safe preset", "alone": "back to one GPU"}[works] in said[-1]
+
+
+@pytest.mark.gpu
+def test_safe_gets_round_a_setting_under_which_nccl_fails(tmp_path):
+    flags = "--config", write_config(tmp_path), *on_two("cuda"), "--safe", "--output-dir", tmp_path / "run"
+    out = python(*TRAIN, *flags, env={"NCCL_ALGO": "NVLS"}).stdout
+    assert "test of 2 rank(s) failed" in out and "falling back to the safe preset" in out and "step 6/6" in out
+
+
+def test_distilgpt2_with_lora_trains_exports_and_generates(tmp_path):
+    from huggingface_hub import hf_hub_download
+    from transformers import pipeline
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    config = EXAMPLES / "distilgpt2-lora.yaml"
+    assert "stage 3" in python(*TRAIN, "--config", config, cwd=tmp_path).stdout
+    losses = column(folder := tmp_path / "runs/distilgpt2-lora")
+    assert losses[-1] < losses[0] / 2
+    pl.export_checkpoint(folder / "latest", tmp_path / "tuned", merge=True)
+    generate = pipeline("text-generation", str(tmp_path / "tuned"), device="cpu")
+    (answer,) = generate(
+        "Question: What is a lane?\nAnswer:", do_sample=False, max_new_tokens=2, return_full_text=False
+    )
+    assert answer["generated_text"].startswith(" It")

@@ -1,0 +1,136 @@
+import functools
+import gzip
+import itertools
+import json
+import multiprocessing
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pynccl_lite as pl
+from pynccl_lite.training.config.plan import Batch
+from pynccl_lite.training.config.schema import Data
+from pynccl_lite.training.data.batches import Position, Source
+from pynccl_lite.training.data.reader import ahead
+from pynccl_lite.training.data.tokenizer import Tokenizer
+
+TEXT = "".join(f"Zeile {n}: größer 𝄞\n" + "\n" * (n % 7 == 0) for n in range(4000)) + "end"
+RECORDS = [{"text": "größer\nals"}, {"prompt": "2+2=", "completion": "4"}, {"text": ""}, {"text": "z", "id": 7}]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def source(*paths, **keys):
+    return Source(Data(train=list(map(str, paths)), eval=list(map(str, paths)), **keys), Tokenizer())
+
+
+def rows(path, content, **keys):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(bytes(row.ids.tolist()), row.masked) for row in source(path, **keys).once([str(path)])]
+
+
+def test_packed_text_has_each_byte_as_a_target_once(tmp_path):
+    packed = [ids for ids, _ in rows(tmp_path / "a.txt", TEXT, seq_len=50)]
+    assert packed[0][:1] + b"".join(ids[1:] for ids in packed) == TEXT.encode() + b"\0"
+    assert {len(ids) for ids in packed[:-1]} == {51} and all(a[-1] == b[0] for a, b in itertools.pairwise(packed))
+
+
+def test_records_are_packed_and_prompts_masked(tmp_path):
+    assert rows(tmp_path / "a.jsonl", LINES) == [(b"2+2=4\0", 4), ("größer\nals\0z\0".encode(), 0)]
+    share = next(source(tmp_path / "a.jsonl", shuffle_window=0).training(Position(), Batch(1, 1, 1, 1), 0, True))
+    assert share.inputs.tolist() == [[[*b"2+2=4"] + [0] * 11]]
+    assert share.targets.tolist() == [[[-100] * 3 + [ord("4"), 0] + [-100] * 11]] and share.tokens == 2
+    other = '{"q": "abcdefgh", "a": "ijklmnop"}'
+    assert rows(tmp_path / "a.jsonl", other, prompt_key="q", completion_key="a", seq_len=8, truncate=True) == [
+        (b"efghijklm", 4)
+    ]
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.txt", TEXT), ("a.JSONL", LINES)], ids=["text", "records"])
+def test_files_as_people_save_them(tmp_path, name, text):
+    expected, windows = rows(tmp_path / name, text), text.replace("\n", "\r\n")
+    forms = [windows.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")]
+    forms += [f"\n\n{text}\n\n\n", text.replace("\n", "\r"), gzip.compress(text.encode())]
+    forms += [text.replace("\n", "\n \n\ufeff")] * (text is LINES)
+    for form in forms:
+        assert rows(tmp_path / name, form) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "match"),
+    [
+        ("a.txt", TEXT.encode() + "\ngrößer".encode("latin-1"), f"a.txt:{TEXT.count(chr(10)) + 2}: .* no text"),
+        ("a.txt", b"ab\nc\n\0\1", "a.txt:3: .* no text"),
+        ("a.txt", "\n \n", "there is no text in it"),
+        ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "cannot be read"),
+        ("a.csv", "a,b", "is a .csv file"),
+        ("a.jsonl", LINES + '\n{"text": "a"', r"a.jsonl:6: it is not JSON \(.* at column 13\)"),
+        ("a.json", '[{"text": "a"}]', "a.json:1: it holds .*, expected one object a line"),
+        ("a.jsonl", "[" * 100_000, "a.jsonl:1: it is not JSON"),
+        ("a.jsonl", '{"messages": []}', r"its keys are \['messages'\], expected 'text', or"),
+        ("a.jsonl", '{"prompt": "a"}', "'completion' is missing"),
+        ("a.jsonl", '{"text": 5}', "'text' is 5, expected a string"),
+        ("a.jsonl", r'{"text": "\ud83d"}', "half of a surrogate"),
+        ("a.jsonl", json.dumps({"prompt": "a" * 100, "completion": "b" * 29}), "needs a data.seq_len of 129, not 128"),
+    ],
+    ids=itertools.count(),
+)
+def test_bad_files(tmp_path, name, content, match):
+    pytest.raises(pl.ArgumentError, rows, tmp_path / name, content).match(match)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(1, 12), st.integers(0, 9), st.integers(0, 30))
+def test_ranks_share_each_batch_and_any_position_resumes(tmp_path, ranks, accumulation, size, window, stop):
+    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    for path, numbers in zip(paths, (range(10), range(10, 23)), strict=True):
+        path.write_text("\n".join(json.dumps({"text": chr(65 + n) * (1 + n % 5)}) for n in numbers))
+    data = source(*paths, seq_len=4, shuffle_window=window)
+
+    def batches(position, ranks, accumulation):
+        batch = Batch(size, ranks, accumulation, -(-size // (ranks * accumulation)))
+        for shares in zip(*(data.training(position, batch, rank, False) for rank in range(ranks)), strict=True):
+            targets = np.concatenate([share.targets.reshape(-1, 4) for share in shares])
+            assert {share.tokens for share in shares} == {(targets != -100).sum()}
+            yield sorted(row for row in targets.tolist() if row[0] != -100), shares[0].position
+
+    alone = list(itertools.islice(batches(Position(), 1, 1), 35))
+    assert list(itertools.islice(batches(alone[stop][1], ranks, accumulation), 4)) == alone[stop + 1 : stop + 5]
+    epochs = [[row.ids.tolist() for row, _ in itertools.islice(data.endless(Position(n)), 22)] for n in (0, 1)]
+    in_order = [row.ids.tolist() for row in data.once(paths)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(in_order)
+    assert window == 1 or (epochs[0] == epochs[1]) == (window == 0)
+
+
+def test_memory_does_not_grow_with_the_corpus(tmp_path):
+    (path := tmp_path / "a.txt").write_text("x" * 8_000_000 + "some words\n" * 1_000_000)
+    tracemalloc.start()
+    try:
+        count = sum(
+            1 for _ in itertools.islice(source(path, seq_len=1000, shuffle_window=64).endless(Position()), 19_000)
+        )
+        assert count == 19_000 and tracemalloc.get_traced_memory()[1] < path.stat().st_size / 8
+    finally:
+        tracemalloc.stop()
+
+
+def whereabouts(ending):
+    yield multiprocessing.get_start_method(), os.getppid()
+    if ending == "error":
+        raise pl.ArgumentError("a bad line")
+    multiprocessing.parent_process().join()
+
+
+def test_the_reader_starts_as_asked_and_its_end_is_an_error():
+    with ahead(functools.partial(whereabouts, "error"), 2, "spawn", 60) as items:
+        assert next(items) == ("spawn", os.getpid())
+        pytest.raises(pl.ArgumentError, next, items).match("a bad line")
+    with ahead(functools.partial(whereabouts, "killed"), 2, "fork", 60) as items:
+        assert next(items)[0] == "fork"
+        next(each for each in multiprocessing.active_children() if each.name == "data reader").kill()
+        pytest.raises(pl.Error, next, items).match("reads the data has ended")
+    with ahead(functools.partial(whereabouts, "stuck"), 2, "fork", 1) as items:
+        pytest.raises(pl.Error, list, items).match("no data has been read for 1 s")
