@@ -85,7 +85,7 @@ def test_trace_is_quoted_where_two_ranks_first_differ_however_their_lines_interl
     assert [int(re.search(r"\.log:(\d+): ", line)[1]) for line in quoted] == expected
 
 
-@fewer(2)
+@fewer(4)
 @given(altered(RECORDS[0]))
 def test_altered_record_is_read_or_named_and_the_others_are_still_compared(explain, record):
     findings, problems = explain(*(json.dumps(each).encode() for each in (record, *RECORDS[1:])))

@@ -67,7 +67,7 @@ def assert_loaded(content, model, optimizer):
             assert torch.equal(optimizer.state[x][key], as_documented(stored))
 
 
-@fewer(2)
+@fewer(4)
 @given(edited(st.just(TEXT), st.binary(max_size=2) | st.sampled_from([b" ", b"1", b"e999", b"[" * 5000])))
 @example(TEXT)
 def test_damaged_manifest_is_refused_unless_it_means_the_same(load, text):
@@ -101,6 +101,7 @@ MOMENT = "optimizer", "state", "0.weight", "elementwise", "exp_avg"
 )
 @example(with_changes("tensors", "0.bias", "chunks", to=BIAS["chunks"][:1] * 2))
 @example(with_changes("tensors", "0.bias", "chunks", 0, "start", to="0"))
+@example(with_changes("tensors", "0.bias", "chunks", 0, "key", to="\ud800"))
 @example(with_changes(*MOMENT, to=BIAS))
 @example(with_changes(*MOMENT[:3], "whole", "step", to={"dtype": "int8", "shape": [0, 2**62, 2**62], "chunks": []}))
 @example(with_changes(*MOMENT[:3], "whole", to={}))

@@ -129,8 +129,8 @@ def test_launchers_variables_give_a_possible_job_or_the_name_of_the_wrong_one(va
         assert name in VARIABLES
         assert rest.startswith("not set") == (not variables.get(name, "").strip())
         return
-    numbers = [int(variables[name]) for name in RANK_AND_SIZE.get(job.launcher, ()) if name in variables]
-    assert [job.rank, job.world_size] == (numbers[:2] or [0, 1])
+    numbers = [variables[name] for name in RANK_AND_SIZE.get(job.launcher, ()) if name in variables]
+    assert [job.rank, job.world_size] == ([int(text) for text in numbers[:2]] or [0, 1])
     assert 0 <= job.rank < job.world_size
     assert 0 <= job.local_rank < (job.local_world_size or job.world_size) <= job.world_size
     assert_is_a_host(job.master_addr)

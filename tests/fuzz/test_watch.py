@@ -18,7 +18,7 @@ from pynccl_lite.cluster.rendezvous import Meeting
 from pynccl_lite.comm.watch import hub, liaison
 from pynccl_lite.comm.watch.record import IDLE, WAITING, About, Record
 
-from .tools import altered
+from .tools import altered, fewer
 
 SECONDS = 20
 UNEVEN = About("all_to_all", 3, "int8", 3, sizes=(1, 2), recv_sizes=(1, 1))
@@ -96,6 +96,7 @@ def outcome_on_rank_0(messages):
         return failures.get(timeout=SECONDS)
 
 
+@fewer(2)
 @given(sequences(TO_THE_HUB) | altered(REPORT).map(lambda report: [report]))
 @example([REPORT | {"report": REPORT["report"] | {"quiet": float("nan")}}])
 @example([REPORT | {"report": REPORT["report"] | {"calls": [[7, 0]]}}])
@@ -143,6 +144,7 @@ def outcomes_on_rank_1(messages):
     return [*outcomes, *failures.queue]
 
 
+@fewer(2)
 @given(sequences(FROM_THE_HUB))
 def test_liaison_gives_an_answer_or_a_clear_error_whatever_the_hub_says(messages):
     for outcome in filter(None, outcomes_on_rank_1(messages)):

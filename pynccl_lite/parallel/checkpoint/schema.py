@@ -42,7 +42,7 @@ class Chunk(_Record):
     """A `Place`, and where its elements are stored."""
 
     file: str
-    key: str
+    key: Annotated[str, Field(min_length=1)]  # a constraint makes pydantic refuse what UTF-8 cannot spell
     dim: Count | None = None
     ranges: list[tuple[Count, Count]] = []
     start: Count
