@@ -26,7 +26,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred proce
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile(
-    "stress", settings.get_profile("seeded"), derandomize=False, max_examples=3000, print_blob=True
+    "stress", settings.get_profile("seeded"), derandomize=False, max_examples=5000, print_blob=True
 )
 settings.load_profile("seeded")
 

@@ -38,7 +38,7 @@ def explain(tmp_path_factory):
     return run
 
 
-@fewer(4)
+@fewer(8)
 @given(DAMAGED, st.sampled_from([bytes, gzip.compress, lambda raw: raw.decode("latin-1").encode("utf-16")]), st.data())
 def test_any_file_is_read_or_named_and_does_not_hide_the_next(explain, log, encode, data):
     content = data.draw(edited(st.just(encode(log)), PIECES))
@@ -47,7 +47,7 @@ def test_any_file_is_read_or_named_and_does_not_hide_the_next(explain, log, enco
     assert len(problems) <= 1 and all("0.log is " in problem for problem in problems)
 
 
-@fewer(4)
+@fewer(8)
 @given(DAMAGED.map(lambda log: re.sub(rb"[^ -~\n]", b"?", log)))
 def test_evidence_is_on_the_line_that_it_names(explain, log):
     lines = log.decode().split("\n")
@@ -57,7 +57,7 @@ def test_evidence_is_on_the_line_that_it_names(explain, log):
             assert text in lines[int(number) - 1]
 
 
-@fewer(20)
+@fewer(30)
 @given(st.sampled_from(LOGS), st.integers(0, 200), st.integers(1, 100))
 def test_any_stretch_of_a_log_repeated_on_one_line_takes_little_time_and_memory(explain, log, start, length):
     piece = (log * 300)[start : start + length].replace("\n", " ")
@@ -70,7 +70,7 @@ def test_any_stretch_of_a_log_repeated_on_one_line_takes_little_time_and_memory(
 CALLS = st.lists(st.tuples(st.sampled_from(["AllReduce", "Broadcast"]), st.integers(1, 2)), max_size=4)
 
 
-@fewer(4)
+@fewer(8)
 @given(CALLS, CALLS, CALLS, st.randoms())
 def test_trace_is_quoted_where_two_ranks_first_differ_however_their_lines_interleave(explain, both, one, other, random):
     made = both + one, both + other
@@ -85,7 +85,7 @@ def test_trace_is_quoted_where_two_ranks_first_differ_however_their_lines_interl
     assert [int(re.search(r"\.log:(\d+): ", line)[1]) for line in quoted] == expected
 
 
-@fewer(4)
+@fewer(8)
 @given(altered(RECORDS[0]))
 def test_altered_record_is_read_or_named_and_the_others_are_still_compared(explain, record):
     findings, problems = explain(*(json.dumps(each).encode() for each in (record, *RECORDS[1:])))

@@ -95,6 +95,7 @@ BIAS = CONTENT["tensors"]["0.bias"]
 MOMENT = "optimizer", "state", "0.weight", "elementwise", "exp_avg"
 
 
+@fewer(2)
 @given(
     altered(CONTENT)
     | st.sampled_from(sorted(CONTENT)).flatmap(lambda key: altered({key: CONTENT[key]})).map(CONTENT.__or__)

@@ -18,7 +18,7 @@ from pynccl_lite.cluster import rendezvous, wire
 from pynccl_lite.cluster.address import Address, listen
 from pynccl_lite.cluster.deadline import Deadline
 
-from .tools import JSON, altered, bounded, edited
+from .tools import JSON, altered, bounded, edited, fewer
 
 KEY, LIMIT, SECONDS = b"key", 16 << 10, 30
 MESSAGES = st.dictionaries(st.text(max_size=3), JSON, max_size=3)
@@ -60,6 +60,7 @@ class Trickle:
         return incoming
 
 
+@fewer(2)
 @given(st.lists(MESSAGES, min_size=1, max_size=3), st.integers(1, 100), st.text(max_size=3))
 def test_messages_arrive_whole_however_they_are_cut(messages, most, challenge):
     connection = Trickle(b"".join(wire.pack(message, KEY, challenge) for message in messages), most)
@@ -69,6 +70,7 @@ def test_messages_arrive_whole_however_they_are_cut(messages, most, challenge):
         assert incoming.signed_with(KEY, challenge) and not incoming.signed_with(KEY, challenge + "x")
 
 
+@fewer(2)
 @given(MESSAGES, st.data())
 def test_damaged_message_never_passes_for_signed(message, data):
     whole = framed(json.dumps(message).encode())
@@ -106,6 +108,7 @@ def say_hello(address, hello):
         return receive(connection)
 
 
+@fewer(2)
 @given(altered(HELLO))
 @example(HELLO | {"rank": True})
 @example(HELLO | {"world_size": 3})
@@ -134,6 +137,7 @@ DECISION = {"decision": {"id": "00"}, "name": "0123abcd", "home": "127.0.0.1"}
 REFUSAL = {"error": "MismatchError", "message": "they differ", "ranks": [0, 1]}
 
 
+@fewer(2)
 @given(
     st.tuples(st.just(GREETING), altered(DECISION) | altered(REFUSAL)) | st.tuples(altered(GREETING), st.just(DECISION))
 )

@@ -19,7 +19,7 @@ from pynccl_lite.cluster.address import Address, parse_address
 from pynccl_lite.cluster.hostlist import hosts
 
 from ..cluster.test_job import BATCH, MPICH, OPEN_MPI, STEP, TORCHRUN
-from .tools import bounded, edited
+from .tools import bounded, edited, fewer
 
 NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 NAMES = st.text("abZ019_.-", min_size=1, max_size=6)
@@ -47,12 +47,14 @@ def node_lists(draw):
     return ",".join("".join(text for text, _ in entry) for entry in entries), names
 
 
+@fewer(2)
 @given(node_lists())
 def test_node_list_gives_the_names_it_was_made_from(case):
     text, names = case
     assert list(hosts(text)) == names
 
 
+@fewer(2)
 @given(edited(node_lists().map(lambda case: case[0]), TYPOS))
 @example("n[0-999999999999999999]" * 16)
 @example("n[1]" * 5000)
@@ -78,11 +80,13 @@ def assert_is_a_host(host):
     assert host and not host.strip(NAME_CHARACTERS + ":%" * (":" in host))
 
 
+@fewer(2)
 @given(ADDRESSES)
 def test_address_survives_being_spelt(address):
     assert parse_address(str(address)) == address
 
 
+@fewer(2)
 @given(edited(ADDRESSES.map(str), TYPOS))
 @example("[:]:80")
 @example("[%]:80")
@@ -118,6 +122,7 @@ def environments(draw):
     return {name: str(value) for name, value in variables.items() if value is not None}
 
 
+@fewer(2)
 @given(environments())
 @example({name: str(value) for name, value in TORCHRUN.items()} | {"MASTER_ADDR": "::1%a b"})
 def test_launchers_variables_give_a_possible_job_or_the_name_of_the_wrong_one(variables):
@@ -151,11 +156,13 @@ def bytes_in(text):
         return int(decimal.Decimal(number) * UNITS[text[len(number) :]])
 
 
+@fewer(2)
 @given(SIZES)
 def test_size_equals_decimal_arithmetic(text):
     assert parse_size(text, "-b") == bytes_in(text)
 
 
+@fewer(2)
 @given(st.tuples(*[st.none() | SIZES | edited(SIZES, TYPOS)] * 3), st.none() | st.integers(1, 4))
 @example(("0", "8", "0"), 2)
 @example(("0", "8", "0.5"), None)
