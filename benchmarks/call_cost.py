@@ -1,6 +1,6 @@
 """What one small collective costs the host, beside its peers. Needs a GPU, a C compiler, CuPy and nccl4py.
 
-    python benchmarks/call_cost.py [--ranks 1 2]
+    python benchmarks/call_cost.py [--ranks 1 2] [--plot FILE.png]
 
 Each round times a batch of calls of every statement in turn, and waits for the GPU between batches, outside the
 timing. At one rank NCCL does nothing for a call in place, so what is left is the binding's own cost.
@@ -8,6 +8,7 @@ timing. At one rank NCCL does nothing for a call in place, so what is left is th
 
 import argparse
 import ctypes
+import functools
 import itertools
 import statistics
 import subprocess
@@ -22,10 +23,12 @@ OURS, OURS_APART, PREPARED = "comm.all_reduce(x)", "comm.all_reduce(x, out=y)", 
 TORCH, NCCL4PY = "dist.all_reduce(x)", "nccl4py.allreduce(x, x, SUM, stream=0)"
 UNWATCHED, UNWATCHED_PREPARED = "unwatched.all_reduce(x)", "unwatched_prepared()"
 C_LOOP = "c_loop(batch)"
+FLOOR = "bare_call(); bare_event()"
 CUPY_ARRAY = "comm.all_reduce(cupy_x)"
 ALL_REDUCES = {
     C_LOOP: "a C loop",
     "cupy_nccl.allReduce(pointer, pointer, 256, 7, 0, 0)": "cupy.cuda.nccl: raw pointers, no checks",
+    FLOOR: "ctypes alone: the call and a CUDA event",
     NCCL4PY: "nccl4py",
     TORCH: "torch.distributed",
     OURS: "pynccl_lite, torch tensor",
@@ -67,13 +70,21 @@ int loop(all_reduce *call, void *x, size_t count, void *comm, int times) {
 """
 
 
-def c_loop(comm, folder, pointer):
+def bare_calls(comm, folder, pointer):
+    """On a communicator of their own: the loop in C, and the two C calls that a watched all_reduce needs."""
     library, handle = pl.nccl.Library(), ctypes.c_void_p()
     uid = bytes.fromhex(comm.broadcast_json(library.unique_id().hex() if comm.rank == 0 else None))
     library.ncclCommInitRank(handle, comm.world_size, pl.nccl.UniqueId.from_bytes(uid), comm.rank)
-    loop = ctypes.CDLL(str(folder / "loop.so")).loop
-    arguments = library.bare("ncclAllReduce"), ctypes.c_void_p(pointer), ctypes.c_size_t(ELEMENTS), handle
-    return lambda times: library.check(loop(*arguments, times), "the C loop")
+    loop, function = ctypes.CDLL(str(folder / "loop.so")).loop, library.bare("ncclAllReduce")
+    x, count = ctypes.c_void_p.from_param(pointer), ctypes.c_size_t.from_param(ELEMENTS)
+    own, gpu = ctypes.c_void_p.from_param(handle.value), comm._engine.gpu
+    with gpu.entered():
+        event = gpu.new_event()
+    return {
+        "c_loop": lambda times: library.check(loop(function, x, count, own, times), "the C loop"),
+        "bare_call": functools.partial(function, x, x, count, 7, 0, own, None),
+        "bare_event": gpu.recorder(event, 0),
+    }
 
 
 def measure(comm, folder, rounds):
@@ -110,7 +121,7 @@ def measure(comm, folder, rounds):
         "side": comm.stream,
         "batch": batch,
         "prepared": comm.prepare("all_reduce", x),
-        "c_loop": c_loop(comm, folder, x.data_ptr()),
+        **bare_calls(comm, folder, x.data_ptr()),
         "cupy_nccl": cupy_nccl.NcclCommunicator(size, shared_id(), rank),
         "nccl4py": nccl.core.Communicator.init(size, rank, nccl.core.UniqueId.from_bytes(shared_id())),
         "SUM": nccl.core.SUM,
@@ -145,6 +156,7 @@ def show(cost):
     print()
     for label, ratio, lowest, highest in (
         ("torch.distributed / all_reduce", cost[TORCH] / cost[OURS], 6, None),
+        ("the same, as a further aim", cost[TORCH] / cost[OURS], 8, None),
         ("torch.distributed / prepared", cost[TORCH] / cost[PREPARED], 8, None),
         ("torch.distributed / unwatched all_reduce", cost[TORCH] / cost[UNWATCHED], 7, None),
         ("nccl4py / unwatched all_reduce", cost[NCCL4PY] / cost[UNWATCHED], 3, None),
@@ -158,12 +170,27 @@ def show(cost):
         print(f"{label}: {ratio:.2f}, target {target}: {'met' if met else 'MISSED'}")
 
 
+def plot(cost, setting, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes, labels = figure.subplots(), [label.replace("`", "") for label in ALL_REDUCES.values()]
+    colours = ["C0" if label.startswith("pynccl_lite") else "0.6" for label in labels]
+    axes.bar_label(axes.barh(labels, [cost[statement] for statement in ALL_REDUCES], color=colours), fmt=" %.2f")
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("host's µs for an all_reduce of 1 KiB")
+    figure.suptitle(setting, fontsize=9)
+    figure.savefig(path, dpi=90)
+
+
 def main():
     import torch
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--plot", type=Path, help="of the first number of ranks")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -175,6 +202,8 @@ def main():
             setting, cost = pl.spawn(measure, ranks, arguments, device="cuda", share_gpu=shared)[0]
             print(f"\n{ranks} rank(s){' sharing one GPU' * shared}, nccl engine: {setting}\n")
             show(cost)
+            if options.plot and ranks == options.ranks[0]:
+                plot(cost, f"{ranks} rank(s), {setting}", options.plot)
 
 
 if __name__ == "__main__":

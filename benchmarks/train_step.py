@@ -1,6 +1,6 @@
 """A training step beside torch's DDP and FSDP2, eager and as one CUDA graph. Needs a GPU.
 
-    python benchmarks/train_step.py
+    python benchmarks/train_step.py [--ranks 1]
 
 The contenders take turns, round after round, and the medians are shown. All compute in bf16, reduce in fp32, and
 update fp32 masters with fused AdamW. Their losses must agree.
@@ -212,10 +212,11 @@ def memory_costs(comm, size):
 
 
 def measure(comm, folder, rounds):
-    store = dist.FileStore(f"{folder}/store-{comm.world_size}", comm.world_size)
+    """Times, or without rounds, memory."""
+    store = dist.FileStore(f"{folder}/store-{rounds}", comm.world_size)
     dist.init_process_group("nccl", store=store, rank=comm.rank, world_size=comm.world_size)
     try:
-        if comm.world_size > 1:
+        if not rounds:
             return [memory_costs(comm, size) for size in SIZES]
         depths = depth_costs(comm, rounds)
         return [step_times(comm, size, rounds) for size in SIZES], depths
@@ -237,13 +238,20 @@ def header(*cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--ranks", type=int, default=1, help="memory is measured at 2 or more")
     options = parser.parse_args()
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # for DDP's capture
     sizes = [f"{rows} x {length} tokens" for rows, length in SIZES]
     print(f"{torch.cuda.get_device_name()}, NCCL {pl.nccl.Library().version}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        ((times, depths),) = pl.spawn(measure, 1, (folder, options.rounds), device="cuda")
-        header("ms a step at 1 rank", *sizes)
+
+        def on(ranks, rounds):
+            shared = ranks > torch.cuda.device_count()
+            result = pl.spawn(measure, ranks, (folder, rounds), device="cuda", share_gpu=shared)[0]
+            return f"{ranks} rank(s){' sharing one GPU' * shared}", result
+
+        where, (times, depths) = on(options.ranks, max(1, options.rounds))
+        header(f"ms a step at {where}", *sizes)
         for name in times[0]:
             row(name, *(each[name] for each in times))
         header("the peer's time / ours", *sizes)
@@ -253,9 +261,8 @@ def main():
         header("blocks of width 128, stage 3", "host's ms a step", "most gathered, MiB")
         for depth, costs in depths.items():
             row(depth, *costs)
-        shared = torch.cuda.device_count() < 2
-        costs = pl.spawn(measure, 2, (folder, options.rounds), device="cuda", share_gpu=shared)[0]
-    header("MiB at 2 ranks", *(f"peak, {size}" for size in sizes), "in collectives, a step")
+        where, costs = on(max(2, options.ranks), 0)
+    header(f"MiB at {where}", *(f"peak, {size}" for size in sizes), "in collectives, a step")
     for name in costs[0]:
         row(name, *(each[name][0] for each in costs), costs[0][name][1])
 

@@ -30,8 +30,14 @@ class Dispatcher(State):
         """The fast path. Every call looks at its arrays anew; what follows from what it sees is looked up."""
         key: Hashable
         try:
-            if out is None and type(x) is self._tensor:  # the commonest call, a twentieth cheaper for being spelt out
+            if out is None and type(x) is self._tensor:  # the commonest calls, which are cheaper for being spelt out
                 key = planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
+            elif type(x) is type(out) is self._tensor:
+                y: Any = out
+                key = (
+                    planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous(),
+                    y.data_ptr(), y.dtype, y.shape, y.get_device(), y.is_contiguous(),
+                )  # fmt: skip
             else:
                 key = planner, options, GLANCES[type(x)](x), out is None or GLANCES[type(out)](out)
             known = self._known.get(key)

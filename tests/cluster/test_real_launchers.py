@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from ..programs import ROOT, finish, free_port, script, start
+from ..training.runs import column
 
 WHO = """
     import os, time, pynccl_lite as pl
@@ -105,3 +106,22 @@ def test_slurm_with_and_without_srun_and_a_requeue(tmp_path):
     )
     assert warned == ["0"] * 2 + [warned[2]] * 4 + ["80"] * 2 and int(warned[2]) < 80
     assert cancelled == ["0"] * 2 + [(tmp_path / "cancelled").read_text()] * 2
+
+
+@needs("slurmd", "slurmctld", "munged")
+def test_train_saves_and_is_requeued(tmp_path):
+    (tmp_path / "job.sbatch").write_text(re.sub("#SBATCH --gpus.*", "", (ROOT / "examples/job.sbatch").read_text()))
+    train = f"-m pynccl_lite train --config {ROOT}/examples/train/tiny.yaml --set env=cluster"
+    commands = f"""
+        set -e
+        job=$(sbatch --parsable --nodes=1 --ntasks-per-node=2 --output=log job.sbatch {train})
+        until grep -qs "step 1/" log; do sleep 0.05; done
+        scancel --signal=USR2 $job
+        until [ "$(squeue --noheader --format %t)" = PD ]; do sleep 0.2; done
+        scontrol update JobId=$job StartTime=now
+        while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
+    """
+    run("bash", ROOT / "tests/cluster/one_node_slurm.sh", tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path)
+    log = (tmp_path / "log").read_text()
+    assert re.search(r"(?s)= 2 rank.*stopped by a signal after step (\d+);.*resuming after step \1,.*100/100", log), log
+    assert column(tmp_path / "runs/tiny", "step") == sorted([*range(1, 101), 50, 100])

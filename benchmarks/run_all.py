@@ -1,0 +1,67 @@
+"""Run every GPU benchmark on all GPUs of this machine, and keep what each prints.
+
+    python benchmarks/run_all.py OUT [--only NAME ...] [--tests]
+
+With several GPUs it measures what one cannot: bus bandwidth, and training over a real link. It needs the extras hf and
+plot, CuPy, nccl4py and a C compiler. A benchmark that fails is named at the end, and does not stop the others.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from pynccl_lite import cuda
+
+HERE = Path(__file__).resolve().parent
+SECONDS = 1800  # for each
+
+
+def commands(out, gpus):
+    ours = "-m", "pynccl_lite"
+    bench = (*ours, "bench", "all") if gpus > 1 else (*ours, "bench", "all_reduce", "--share-gpu")
+    study = ("--ranks", gpus) if gpus > 1 else ("--ranks", 4, "--share-gpu")
+    return {
+        "doctor": (*ours, "doctor", "--json", out / "doctor.json"),
+        "bandwidth": (*bench, "--json", out / "bandwidth.json", "--plot", out / "bandwidth.png"),
+        "bandwidth-from-graphs": (*bench, "-G", 2, "--json", out / "bandwidth-from-graphs.json"),
+        "call-cost": (HERE / "call_cost.py", "--plot", out / "call-cost.png"),
+        "inference": (HERE / "inference.py",),
+        "train-step": (HERE / "train_step.py", "--ranks", gpus),
+        "zero-study": (*ours, "zero-study", *study, "--out", out / "zero-study"),
+        "tests": ("-m", "pytest", "-m", "gpu", HERE.parent / "tests"),
+    }
+
+
+def run(name, command, out):
+    began = time.monotonic()
+    with (out / f"{name}.txt").open("w") as log:
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=subprocess.STDOUT)
+        try:
+            process.wait(SECONDS)
+        except subprocess.TimeoutExpired:
+            print(f"{name} has not finished in {SECONDS} s", flush=True)
+        finally:
+            process.kill()  # its ranks end with it
+    print(f"{name}: {'failed' if process.wait() else 'done'} after {time.monotonic() - began:.0f} s", flush=True)
+    return process.returncode == 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", type=Path, help="a folder for the results")
+    parser.add_argument("--only", nargs="+", choices=list(commands(Path(), 1)), help="run just these")
+    parser.add_argument("--tests", action="store_true", help="run the GPU tests too")
+    options = parser.parse_args()
+    if not (gpus := cuda.device_count()):
+        parser.error("this machine shows no GPU; host_engine.py, start_up.py and explain_speed.py need none")
+    options.out.mkdir(parents=True, exist_ok=True)
+    known = commands(options.out, gpus)
+    names = options.only or [name for name in known if name != "tests" or options.tests]
+    if failed := [name for name in names if not run(name, known[name], options.out)]:
+        sys.exit(f"see {', '.join(str(options.out / f'{name}.txt') for name in failed)}")
+
+
+if __name__ == "__main__":
+    main()

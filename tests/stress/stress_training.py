@@ -1,0 +1,71 @@
+"""A training run in which a rank is killed again and again, at any moment from its start to a save."""
+
+import os
+import random
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pynccl_lite as pl
+
+from ..jobs import until
+from ..programs import finish, python, start
+from ..training.runs import assert_alike, write_config
+from ..training.test_command import TRAIN, descendants, is_running, steps_made
+
+KILLS, STEPS, SECONDS_TO_END = 50, 600, 30
+
+
+def ranks_of(pid):
+    with suppress(OSError):
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        return [int(child) for child in children if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()]
+    return []
+
+
+def newest(folder):
+    return max(folder.glob("checkpoints/*/manifest.json"), default=None)
+
+
+def kill_a_rank(process, folder, chance):
+    """A fifth of the kills come while it starts or loads, and the rest while it steps or saves."""
+    before = newest(folder)
+    until(lambda: len(ranks_of(process.pid)) == 2, 60)
+    if chance.random() < 0.2:
+        time.sleep(chance.uniform(0, 4))
+    else:
+        until(lambda: newest(folder) != before, 120)
+        time.sleep(chance.uniform(0, 0.15))
+    family = descendants(process.pid)
+    os.kill(chance.choice(ranks_of(process.pid)), signal.SIGKILL)
+    process.wait(SECONDS_TO_END)
+    until(lambda: not any(map(is_running, family)), SECONDS_TO_END)
+
+
+def test_50_kills_lose_no_checkpoint(tmp_path):
+    model = {"kwargs": {"width": 64, "layers": 2, "heads": 2, "dropout": 0.1}}
+    sections = {"training": {"steps": STEPS}, "checkpoint": {"every": 2, "keep_last": 1}}
+    config = write_config(tmp_path, model=model, distributed={"spawn_method": None}, **sections)
+    command, folder = (*TRAIN, "--config", config, "--ranks", 2, "--device", "cpu", "--output-dir"), tmp_path / "run"
+    chance, saved, within_a_save = random.Random(0), 0, 0
+    for kill in range(KILLS):
+        process = start(*command, folder)
+        try:
+            kill_a_rank(process, folder, chance)
+        finally:
+            process.kill()
+        result = finish(process, 1)
+        assert "was killed by signal 9" in result.stderr, result.stderr
+        announced = [int(line.split()[1][:-1]) for line in result.stdout.splitlines() if ": saved " in line]
+        if manifest := newest(folder):
+            step = int(manifest.parent.name.removeprefix("step-"))
+            assert max([saved, *announced]) <= step <= steps_made(folder)
+            pl.export_checkpoint(manifest.parent, tmp_path / f"{kill}.safetensors")  # which verifies it
+            saved, within_a_save = step, within_a_save + (len(os.listdir(folder / "checkpoints")) > 1)
+        assert manifest or not (saved or announced)
+    assert within_a_save and saved < STEPS
+    print(f"{within_a_save} kills came within a save; the last checkpoint was of step {saved}")
+    for each in (folder, tmp_path / "whole"):
+        python(*command, each)
+    assert_alike(folder, tmp_path / "whole", 0)
