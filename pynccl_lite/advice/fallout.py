@@ -15,6 +15,8 @@ _FORCED = (Sign("forcefully exiting via "),)  # torchrun kills the ranks that ou
 # Signals that come from outside or from a crash, and those that end a job which has failed already.
 _FATAL, _FATAL_NAMES = r"(4|7|8|9|11)\b", r"SIG(ILL|BUS|FPE|KILL|SEGV)"
 _AFTER, _AFTER_NAMES = r"(1|6|15)\b", r"SIG(HUP|ABRT|TERM)"
+# Open MPI 5 names the signal on a line of its own.
+_EXITED_ON = (Sign(" noticed that process rank ", r"[^\n]{1,300} exited on(?! signal)"),)
 
 
 def _connecting(tail: str, given: tuple[Sign, ...] = ()) -> tuple[Sign, ...]:
@@ -79,6 +81,10 @@ FALLOUT = (
             *_signals("failed (exitcode: -"),
             *_signals(" terminated with signal ", _FATAL_NAMES, _AFTER_NAMES),
             *_signals(" exited on signal "),
+            Sign("signal 7 (Bus error).", given=_EXITED_ON),
+            Sign("signal 9 (Killed).", given=_EXITED_ON),
+            Sign("signal 11 (Segmentation fault).", given=_EXITED_ON),
+            *(sign._replace(echo=True) for sign in _EXITED_ON),
             *_signals("EXIT STRING: ", "Killed|Segmentation fault|Bus error", "Aborted|Terminated"),
             *_signals("exits with return code = -"),
             *_signals("Fatal Python error: ", "Segmentation fault|Bus error|Illegal instruction", "Aborted"),
@@ -95,7 +101,8 @@ FALLOUT = (
             Sign("error: Detected ", r"[1-9]\d{0,5} oom[-_]kill event"),
             Sign(": Killed process ", r"\d"),
             Sign("killed due to the node running low on memory"),
-            Sign(" CANCELLED AT ", r"\S{1,30} DUE TO ", echo=True),
+            # After a task's failure, the signal only ends the others.
+            Sign(" CANCELLED AT ", r"\S{1,30} DUE TO (?!TASK FAILURE)", echo=True),
         ),
     ),
     Rule(

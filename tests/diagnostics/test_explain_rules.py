@@ -35,6 +35,11 @@ BIND = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CU
 REFUSED = warn(f"socketPollConnect: connect to {PEER} returned Connection refused, exceeded error retry count after 35")
 DOCKER = info("NET/Socket : Using [0]eno1:10.1.0.6<0> [1]docker0:172.18.0.1<0>")
 NO_NUMA = info("cuMem host allocations do not appear to be working; falling back to a /dev/shm/ based implementation.")
+WRAPPED = "prterun noticed that process rank 2 with PID 310 on node gpu-a exited on\nsignal "
+TASK_FAILED = (
+    "srun: error: gpu-a: task 1: Exited with exit code 1",
+    "error: *** STEP 88.0 ON gpu-a CANCELLED AT 2026-03-02T10:00:00 DUE TO TASK FAILURE ***",
+)
 FULL = warn("Error: failed to extend /dev/shm/nccl-x1Yz to 5767524 bytes")
 WORDINGS = {
     "shm-too-small": [
@@ -106,6 +111,9 @@ WORDINGS = {
         "srun: error: gpu-a: tasks 0-3: Killed",
         "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)",
         "mpirun noticed that process rank 2 with PID 0 on node gpu-a exited on signal 9 (Killed).",
+        WRAPPED + "9 (Killed).",
+        WRAPPED + "6 (Aborted).",
+        "slurmstepd: error: *** JOB 88 ON gpu-a CANCELLED AT 2026-03-02T10:00:00 DUE TO TIME LIMIT ***",
     ],
     "version-mismatch": [
         warn("Mismatched NCCL version detected : rank 1 version 22703 rank 0 version 22809"),
@@ -193,6 +201,9 @@ def test_log_that_proves_nothing_has_no_finding(log):
         ((CLOSED, "failed (exitcode: -9) local_rank: 1"), ["rank-killed", "peer-died"]),
         ((CLOSED, "failed (exitcode: -6) local_rank: 1"), ["rank-killed", "peer-died"]),
         ((TIMEOUT, "failed (exitcode: -6) local_rank: 1"), ["collective-timeout"]),
+        ((TIMEOUT, WRAPPED + "11 (Segmentation fault)."), ["rank-killed", "collective-timeout"]),
+        ((TIMEOUT, WRAPPED + "6 (Aborted)."), ["collective-timeout"]),
+        (TASK_FAILED, ["peer-died"]),
         ((FULL, "pynccl-lite launch: rank 0 exited with status 1"), ["shm-too-small"]),
         ((TIMEOUT, "via 15, forcefully exiting via 9", "  exitcode  : -9 (pid: 310)"), ["collective-timeout"]),
         ((WORDINGS["illegal-memory-access"][0], warn("Failed to CUDA calloc 8 bytes")), ["illegal-memory-access"]),
