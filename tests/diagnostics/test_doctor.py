@@ -166,6 +166,25 @@ def test_variables(monkeypatch, tmp_path):
             assert [check.status for check in checks if check.name == "NCCL_SOCKET_IFNAME"] == [status], value
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "known"),
+    [
+        ("NCCL_P2P_LEVEL", "NVL", True),
+        ("NCCL_P2P_LEVEL", "nvl", False),
+        ("NCCL_NET_GDR_LEVEL", "2", True),
+        ("NCCL_NET_GDR_LEVEL", "Phb", False),
+        ("NCCL_DEBUG", "info", True),
+        ("NCCL_PROTO", "allreduce:^ll,simple;broadcast:LL;", True),
+        ("NCCL_PROTO", "LL;Simple", False),
+        ("NCCL_PROTO", "^LL,^Simple", False),
+    ],
+)
+def test_a_word_is_read_as_nccl_reads_it(monkeypatch, name, value, known):
+    monkeypatch.setenv(name, value)
+    checks = variables.check_variables(libraries.Copy("", None, None, True, None), [])
+    assert [check.status for check in checks if check.name == name] == ["ok" if known else "warning"]
+
+
 def test_small_shared_memory_and_a_memlock_limit_beside_infiniband(monkeypatch, tmp_path):
     (tmp_path / "mlx5_0").touch()
     monkeypatch.setattr(machine, "INFINIBAND", tmp_path)

@@ -49,7 +49,8 @@ _HARMFUL = {  # the values that are, and how
     "CUDA_LAUNCH_BLOCKING": (_ON, "every kernel is waited for, which is slow, and can deadlock two communicators"),
 }
 _NUMBER = re.compile(r"NCCL_\w+_(ENABLE|DISABLE|TIMEOUT|NCHANNELS|CTAS|GID_INDEX)|NCCL_BUFFSIZE")
-_ONE, _LEVEL, _LIST = "{}", "{}|[0-9]+", r"((\w+:)?\^?({})([,;]|\Z))+"
+_ONE, _LEVEL = "(?i){0}", "{0}|[0-9]+"  # a level in lower case is ignored
+_LIST = r"(?i)(\w+:)?\^?({0})(,({0}))*,?(;\w+:\^?({0})(,({0}))*,?)*;?"  # each list after the first names a collective
 _PATHS = "LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS"
 _WORDS = {  # the form of a value, and the words in it
     "NCCL_DEBUG": (_ONE, "NONE|VERSION|WARN|ATTN|INFO|ABORT|TRACE"),
@@ -106,7 +107,7 @@ def _of_the_value(name: str, text: str, found: list[Interface]) -> Check | None:
     if _NUMBER.fullmatch(name) and text and not re.fullmatch(r"\s*[-+]?([0-9]+|0[xX][0-9a-fA-F]+)\s*", text):
         start = re.match(r"\s*[-+]?[0-9]+", text)
         return Check(name, "warning", f"NCCL reads this as {int(start[0]) if start else 0}", "write a plain number")
-    if name in _WORDS and text and not re.fullmatch(_WORDS[name][0].format(_WORDS[name][1]), text, re.IGNORECASE):
+    if name in _WORDS and text and not re.fullmatch(_WORDS[name][0].format(_WORDS[name][1]), text):
         return Check(name, "warning", "no value that NCCL knows", f"use {_WORDS[name][1].replace('|', ', ')}")
     if name == "NCCL_IB_DISABLE" and re.fullmatch(_ON, text) and adapters():
         return Check(name, "warning", "machines talk over sockets, beside InfiniBand", "unset it unless it is needed")
