@@ -1,4 +1,4 @@
-"""Every exception that the package raises."""
+"""Every exception that the package raises, and how messages spell ranks and sizes."""
 
 from collections.abc import Iterable
 
@@ -80,3 +80,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if len(ordered) > 16:
         shown += f", ... ({len(ordered)} in all)"
     return f"rank {shown}" if len(ordered) == 1 else f"ranks {shown}"
+
+
+def spell_bytes(count: float) -> str:
+    """Spell a size for a message: "512 B", "64 KiB", "3 MiB", "1.5 GiB"."""
+    for unit, size, decimals in (("GiB", 1 << 30, 1), ("MiB", 1 << 20, 0), ("KiB", 1 << 10, 0)):
+        if count >= size:
+            return f"{count / size:.{decimals}f} {unit}"
+    return f"{count:g} B"

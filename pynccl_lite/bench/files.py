@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, spell_bytes
 from .report import Report, Row, Timing
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -90,15 +90,10 @@ def _write_plot(report: Report, path: Path) -> None:
         (line,) = axes.plot(sizes, [row.out_of_place.bus_bw for row in rows], "o-", markersize=4, label=name)
         axes.plot(sizes, [row.in_place.bus_bw for row in rows], "x--", markersize=4, color=line.get_color())
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: _size_text(size)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: spell_bytes(size)))
     axes.set(xlabel="size (solid: out of place, dashed: in place)", ylabel="bus bandwidth (GB/s)", ylim=(0, None))
     axes.set_title(f"{report.devices[0]['device_info']}\n{report.label}", fontsize=10)
     axes.grid(alpha=0.3)
     if series:
         axes.legend(fontsize=8, ncols=1 + len(series) // 20)
     figure.savefig(path, dpi=120)
-
-
-def _size_text(size: float) -> str:
-    power = min(3, max(0, (int(size).bit_length() - 1) // 10))
-    return f"{size / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -190,8 +190,9 @@ def test_small_shared_memory_and_a_memlock_limit_beside_infiniband(monkeypatch, 
     monkeypatch.setattr(machine, "INFINIBAND", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (64 << 20, 0, 64 << 20))
     monkeypatch.setattr(machine.resource, "getrlimit", lambda _: (1 << 16, 1 << 16))
-    warned = [check.name for check in machine.check_machine(machine.interfaces()) if check.status == "warning"]
-    assert warned == ["/dev/shm", "memlock"]
+    warned = [check for check in machine.check_machine(machine.interfaces()) if check.status == "warning"]
+    assert [check.name for check in warned] == ["/dev/shm", "memlock"]
+    assert warned[0].detail == "64 MiB free of 64 MiB" and warned[1].detail.startswith("64 KiB,")
 
 
 def test_gpus_are_matched_by_uuid_and_what_cannot_be_known_is_marked(fake):

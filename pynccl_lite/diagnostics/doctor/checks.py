@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from ...errors import spell_bytes as spell_bytes
+
 Status = Literal["ok", "note", "warning", "failure"]
 
 
@@ -10,9 +12,3 @@ class Check(NamedTuple):
     status: Status
     detail: str
     fix: str | None = None
-
-
-def spell_bytes(count: int) -> str:
-    return (
-        f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count} B"
-    )

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import pynvml
 
 from ...cuda import driver
-from ...errors import Error
-from .checks import Check, spell_bytes
+from ...errors import Error, spell_bytes
+from .checks import Check
 from .processes import Process, identify
 
 _DRIVERS_OWN_BYTES = 1 << 30  # an idle GPU shows up to about this much as used
 _PATHS = {
-    0: "one board",
-    10: "one PCIe switch",
-    20: "PCIe switches",
-    30: "a host bridge",
-    40: "one CPU",
-    50: "two CPUs",
+    pynvml.NVML_TOPOLOGY_INTERNAL: "one board",
+    pynvml.NVML_TOPOLOGY_SINGLE: "one PCIe switch",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "PCIe switches",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "a host bridge",
+    pynvml.NVML_TOPOLOGY_NODE: "one CPU",
+    pynvml.NVML_TOPOLOGY_SYSTEM: "two CPUs",
 }
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...cluster.job import detect
-from ...errors import ArgumentError
-from .checks import Check, spell_bytes
+from ...errors import ArgumentError, spell_bytes
+from .checks import Check
 
 SHARED_MEMORY, INFINIBAND = "/dev/shm", "/sys/class/infiniband"
 
