@@ -11,6 +11,17 @@ from .settings import Settings
 _TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 
 
+def label_for(ranks: int, *, on_gpus: bool, shared: bool) -> str:
+    """What the figures are figures of. It goes wherever they do."""
+    if not on_gpus:
+        return f"host engine, {ranks} CPU rank(s) over Unix sockets: the times say nothing of NCCL or of any GPU"
+    if shared:
+        return f"nccl engine, {ranks} ranks on a shared GPU, over sockets: no measure of NVLink or InfiniBand"
+    if ranks == 1:
+        return "nccl engine, 1 rank: a collective is a copy within one GPU, or in place nothing at all"
+    return f"nccl engine, {ranks} ranks, one GPU each"
+
+
 class Timing(NamedTuple):
     time: float  # microseconds
     alg_bw: float  # GB/s
@@ -72,15 +83,7 @@ class Report:
 
     @property
     def label(self) -> str:
-        """What the figures are figures of. It goes wherever they do."""
-        ranks = len(self.devices)
-        if self.engine == "host":
-            return f"host engine, {ranks} CPU rank(s) over Unix sockets: not NCCL, and no measure of any GPU link"
-        if self.shared_gpu:
-            return f"nccl engine, {ranks} ranks on a shared GPU, over sockets: no measure of NVLink or InfiniBand"
-        if ranks == 1:
-            return "nccl engine, 1 rank: a copy within one GPU, or in place nothing at all"
-        return f"nccl engine, {ranks} ranks, one GPU each"
+        return label_for(len(self.devices), on_gpus=self.engine == "nccl", shared=self.shared_gpu)
 
     @property
     def passed(self) -> bool:

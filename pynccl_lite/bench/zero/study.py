@@ -12,6 +12,7 @@ import torch
 from ... import __version__
 from ...comm import Communicator
 from ...comm.nccl_engine import NcclEngine
+from ..report import label_for
 from .checks import judge
 from .measure import measure
 from .plan import BATCH, CONFIGS, REPLICATES, Plan
@@ -33,7 +34,7 @@ def study(comm: Communicator, plan: Plan) -> Report:
     everyones = comm.all_gather_json(measure(comm, plan, recipe, reference))
     devices = comm.all_gather_json(_hardware(comm, engine))
     shared = engine is not None and len({device["uuid"] for device in devices}) < len(devices)
-    label = _label(comm.world_size, on_gpus=engine is not None, shared=shared)
+    label = label_for(comm.world_size, on_gpus=engine is not None, shared=shared)
     manifest = {
         "started": started,
         "label": label,
@@ -67,12 +68,3 @@ def _hardware(comm: Communicator, engine: NcclEngine | None) -> dict[str, Any]:
         return host | {"name": f"{platform.machine()} CPU with {os.cpu_count()} cores"}
     memory = torch.cuda.get_device_properties(engine.gpu.index).total_memory
     return host | {"name": engine.gpu.name, "uuid": engine.gpu.uuid, "memory_bytes": memory}
-
-
-def _label(ranks: int, *, on_gpus: bool, shared: bool) -> str:
-    """It goes wherever the times do."""
-    if not on_gpus:
-        return f"{ranks} CPU rank(s) on the host engine: the times say nothing of NCCL or of any GPU"
-    if shared:
-        return f"{ranks} NCCL ranks on a shared GPU, over sockets: the times say nothing of NVLink or InfiniBand"
-    return f"{ranks} NCCL ranks, one GPU each" if ranks > 1 else "1 NCCL rank: the times include no communication"
