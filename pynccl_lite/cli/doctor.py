@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..cluster.deadline import checked_timeout
-from ..errors import ArgumentError
 from .options import DeviceOption, ShareGpuOption, json_writer
 
 if TYPE_CHECKING:
@@ -27,14 +26,12 @@ def doctor(
     ] = None,
 ) -> None:
     """Check this machine's GPUs, libraries and settings, and run a real communication test."""
+    from ..cluster.placement import check_device_flags
     from ..diagnostics.doctor import Examination
 
     if terminate is not None:
         return _terminate(terminate)
-    if device not in (None, "cuda", "cpu"):
-        raise ArgumentError(f"--device is {device!r}, expected cuda or cpu")
-    if share_gpu and device == "cpu":
-        raise ArgumentError("--share-gpu needs a GPU, but --device is cpu")
+    check_device_flags(device, share_gpu)
     examination = Examination(ranks, device, share_gpu, checked_timeout(timeout))
     write, checks = json_writer(json if examination.is_first else None), []
     for check in examination.checks():

@@ -22,14 +22,19 @@ class Placement:
         return self.device == "cuda" and not self.share_gpu
 
 
-def choose_ranks(
-    ranks: int | None, device: str | None, share_gpu: bool, timeout: float = DEFAULT_TIMEOUT, *, fewest: int = 1
-) -> Placement:
-    """Unless told otherwise: the launcher's job; else all GPUs; but `fewest` ranks, if need be on one GPU."""
+def check_device_flags(device: str | None, share_gpu: bool) -> None:
+    """Refuse what is wrong on any machine."""
     if device not in (None, "cuda", "cpu"):
         raise ArgumentError(f"--device is {device!r}, expected cuda or cpu")
     if share_gpu and device == "cpu":
         raise ArgumentError("--share-gpu needs a GPU, but --device is cpu")
+
+
+def choose_ranks(
+    ranks: int | None, device: str | None, share_gpu: bool, timeout: float = DEFAULT_TIMEOUT, *, fewest: int = 1
+) -> Placement:
+    """Unless told otherwise: the launcher's job; else all GPUs; but `fewest` ranks, if need be on one GPU."""
+    check_device_flags(device, share_gpu)
     gpus = 0 if device == "cpu" else cuda.device_count()
     if not gpus and (device == "cuda" or share_gpu):
         raise ArgumentError(
