@@ -16,7 +16,7 @@ from ...cluster.children import python_running
 from ...cuda import driver
 from ...errors import Error
 from ...nccl import abi, locate
-from .checks import Check
+from .checks import Check, Status
 from .gpus import Survey
 
 _LOADING_SECONDS = 30
@@ -105,8 +105,8 @@ def check_driver(found: Survey, *, needed: bool) -> Iterator[Check]:
 def check_copies(copies: list[Copy], *, gpus: int) -> Iterator[Check]:
     for copy in copies:
         if copy.problem:
-            status = "failure" if copy.used and (gpus or locate.PATH_VARIABLE in os.environ) else "note"
-            yield Check("libnccl", status, f"{copy.path}: {copy.problem}".removeprefix(": "))  # type: ignore[arg-type]
+            status: Status = "failure" if copy.used and (gpus or locate.PATH_VARIABLE in os.environ) else "note"
+            yield Check("libnccl", status, f"{copy.path}: {copy.problem}".removeprefix(": "))
             continue
         detail = f"{copy.version}{f' for CUDA {copy.cuda}' * bool(copy.cuda)} at {copy.path}"
         if not copy.used:

@@ -73,7 +73,8 @@ def _saved_names(own: Holdings, reader: Reader) -> dict[Tensor, str]:
             problems.append(f"{' and '.join(saved)} are tied in the model, and not in it")
         elif problem := _misfit(tensors[saved[0]], own.place_of(x).shape, x.dtype):
             problems.append(f"{names[0]} {problem}")
-        found.update(dict.fromkeys([x], saved[0]) if saved else {})
+        else:
+            found[x] = saved[0]
     known = {aliases.get(name, name) for names in own.names.values() for name in names}
     problems += [f"{name} is not in the model" for name in tensors if name not in known]
     if problems:
