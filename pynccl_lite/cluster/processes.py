@@ -81,7 +81,9 @@ def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any
         except BaseException as error:
             # Report before leaving the entrance, so that this failure arrives ahead of those it causes.
             ours = type(error).__module__ == Error.__module__
-            pipe.send((error if ours else RankException(f"{type(error).__name__}: {error}"), traceback.format_exc()))
+            report = error if ours else RankException(f"{type(error).__name__}: {error}"), traceback.format_exc()
+            with suppress(OSError):  # the parent has had another rank's, and listens no more
+                pipe.send(report)
             raise SystemExit(1) from None
 
 

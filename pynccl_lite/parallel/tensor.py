@@ -30,9 +30,7 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None =
         raise ArgumentError(f"tensor_parallel: got {got}, expected a torch module and a Mesh or Communicator")
     sync = sync and comm.world_size > 1
     try:
-        styles = styles_by_path(model, plan_for(model) if plan is None else plan)
-        changes = {path: _change(model, path, style, comm) for path, style in styles.items()}
-        shares = _shares_by_parameter(model, changes)
+        styles, changes, shares = changes_of(model, plan, comm.rank, comm.world_size)
     except ArgumentError as error:
         if sync:  # or the others would wait for this rank
             comm.all_gather_json(f"was refused: {error}")
@@ -46,6 +44,15 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None =
     for warning in {*(change.warning for change in changes.values()), _warning_of_unset_buffers(model)} - {""}:
         warnings.warn(f"tensor_parallel: {warning}", RuntimeWarning, stacklevel=2)
     return model
+
+
+def changes_of(
+    model: nn.Module, plan: Plan | None, rank: int, ranks: int
+) -> tuple[dict[str, Style], dict[str, Change], dict[nn.Parameter, Share]]:
+    """What a split would do, if it can be done."""
+    styles = styles_by_path(model, plan_for(model) if plan is None else plan)
+    changes = {path: _change(model, path, style, rank, ranks) for path, style in styles.items()}
+    return styles, changes, _shares_by_parameter(model, changes)
 
 
 def _take_the_first_ranks_weights(model: nn.Module, styles: dict[str, Style], comm: Communicator) -> None:
@@ -80,7 +87,7 @@ def _parent(model: nn.Module, path: str) -> nn.Module | None:
     return model.get_submodule(path.rpartition(".")[0]) if path else None
 
 
-def _change(model: nn.Module, path: str, style: Style, comm: Communicator) -> Change:
+def _change(model: nn.Module, path: str, style: Style, rank: int, ranks: int) -> Change:
     module, parent = model.get_submodule(path), _parent(model, path)
     try:
         if isinstance(module, layers.Split):
@@ -89,7 +96,7 @@ def _change(model: nn.Module, path: str, style: Style, comm: Communicator) -> Ch
             raise ArgumentError("has had its forward replaced, which would bypass ours; do that after the split")
         if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
             raise ArgumentError(f"is in a {type(parent).__name__}, which uses its weights without calling it")
-        change = style.change(module, parent, comm.rank, comm.world_size)
+        change = style.change(module, parent, rank, ranks)
         if missing := change.shares.keys() - dict(module.named_parameters(recurse=False)).keys():
             raise ArgumentError(f"computes its {min(missing)}, expected a plain parameter")
     except ArgumentError as error:

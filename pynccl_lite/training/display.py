@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..diagnostics.doctor.checks import spell_bytes
+from ..errors import spell_bytes
 
 
 class Display:

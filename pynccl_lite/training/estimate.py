@@ -1,10 +1,11 @@
-"""The memory that a rank will need, from the shapes of a model that has no weights."""
+"""The memory that a rank will need, from the shapes of the model."""
 
 from torch import nn
 
 from ..parallel.sharding.units import find_units, owned_parameters
+from ..parallel.tensor import changes_of
 from .job import TrainingJob
-from .models import build
+from .models import build, embeddings_in
 from .parallelize import DTYPES
 
 # For each token, in widths of the model: what a block saves for its backward pass, and how much of it is from products.
@@ -16,7 +17,9 @@ def estimate(job: TrainingJob) -> tuple[int, int, dict[str, int]]:
     """How many parameters there are, how many of them train, and bytes by their use."""
     config, mesh = job.plan.config, job.plan.mesh
     chosen = config.distributed
-    model = build(config, job.source.tokenizer.size, for_an_estimate=True).model
+    model, _, tp_plan, _ = build(config, job.source.tokenizer.size)
+    if mesh["tp"] > 1:
+        changes_of(model, config.model.tp_plan or tp_plan, 0, mesh["tp"])  # which raises as the run would
     root, *units = owned_parameters(model, find_units(model, chosen.units, True)).values()
     whole, trained = _count(list(model.parameters())), _count([x for x in model.parameters() if x.requires_grad])
     size, tp, shards, stage = DTYPES[chosen.model_dtype].itemsize, mesh["tp"], mesh["dp_shard"], chosen.stage
@@ -43,7 +46,7 @@ def _count(parameters: list[nn.Parameter]) -> int:
 
 def _activations(job: TrainingJob, model: nn.Module, blocks: int, size: int) -> int:
     chosen, tokens = job.plan.config.distributed, job.plan.batch.micro * job.plan.config.data.seq_len
-    embedding = next((each for each in model.modules() if isinstance(each, nn.Embedding)), None)
+    embedding = next(iter(embeddings_in(model)), None)
     vocabulary, width = embedding.weight.shape if embedding else (job.source.tokenizer.size, 0)
     if chosen.activation_checkpointing:
         widths = blocks + _SAVED

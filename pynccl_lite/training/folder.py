@@ -14,16 +14,17 @@ import yaml
 
 from ..errors import ArgumentError
 from ..parallel.checkpoint.export import TOKENIZER
-from ..parallel.checkpoint.schema import NAME
+from ..parallel.checkpoint.schema import DATA_FILE, NAME
 
 _CHECKPOINT = re.compile(r"step-(\d{8,})")
+_UNFINISHED = re.compile(rf"{NAME}\.new|\.tmp\w{{6}}")  # the second is safetensors'
 _HEADER = "# As pynccl-lite train resolved it.\n"
 
 
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
-        self.metrics = self.path / "metrics.jsonl"
+        self.metrics, self._resolved = self.path / "metrics.jsonl", self.path / "resolved.yaml"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08}"
@@ -52,12 +53,23 @@ class RunFolder:
                 pass  # some network file systems have no locks
             yield
 
+    def require_ours(self) -> None:
+        """A new run may not begin among files that it would change."""
+        with suppress(OSError), self._resolved.open("rb") as file:
+            if _HEADER.encode().startswith(file.read(len(_HEADER))):  # a kill may have cut it
+                return
+        for path in (self._resolved, self.metrics, self.path / "latest", *self.path.glob("checkpoints/step-*")):
+            if os.path.lexists(path):
+                raise ArgumentError(f"{path} is another program's, and would be lost; choose another --output-dir")
+
+    def has_evaluation(self, step: int) -> bool:
+        with suppress(FileNotFoundError), self.metrics.open("rb") as file:
+            return any(line.startswith(b'{"step": %d, "eval_loss"' % step) and line.endswith(b"\n") for line in file)
+        return False
+
     def begin(self, step: int, config: dict[str, Any]) -> None:
         """Metrics of later steps are dropped, since those will be made again."""
-        resolved = self.path / "resolved.yaml"
-        if self.metrics.exists() and not (step or resolved.exists()):
-            raise ArgumentError(f"{self.metrics} is another program's, and would be lost; choose another --output-dir")
-        resolved.write_text(_HEADER + yaml.safe_dump(config, sort_keys=False))
+        self._resolved.write_text(_HEADER + yaml.safe_dump(config, sort_keys=False))
         with self.metrics.open("a+b") as file:
             file.seek(0)
             end = 0
@@ -79,7 +91,7 @@ class RunFolder:
             (folder / name).write_bytes(content)
 
     def tidy(self, keep: int) -> None:
-        """After a save. An old checkpoint loses its manifest first, so that half of one is never taken for whole."""
+        """After a save."""
         if not (kept := self.finished()[-keep:]):
             return
         link, draft = self.path / "latest", self.path / ".latest"
@@ -89,5 +101,15 @@ class RunFolder:
             os.replace(draft, link)
         for step in self._steps():
             if step not in kept:
-                (self.checkpoint(step) / NAME).unlink(missing_ok=True)
-                shutil.rmtree(self.checkpoint(step))
+                _remove(self.checkpoint(step))
+
+
+def _remove(checkpoint: Path) -> None:
+    """The manifest goes first, so that half of one is never taken for whole. What a user has put there stays."""
+    (checkpoint / NAME).unlink(missing_ok=True)
+    shutil.rmtree(checkpoint / TOKENIZER, ignore_errors=True)
+    for path in checkpoint.iterdir():
+        if DATA_FILE.fullmatch(path.name) or _UNFINISHED.fullmatch(path.name):
+            path.unlink()
+    with suppress(OSError):
+        checkpoint.rmdir()

@@ -29,7 +29,7 @@ def job_of(plan: Plan, *, low_memory: bool = False, safe: bool = False) -> Train
 
         tokenizer, files = load_tokenizer(config.model)
     source, training = Source(config.data, tokenizer, config.training.seed), config.training
-    if config.data.eval:  # a fault in it would end the run at its first evaluation, before the checkpoint of that step
+    if config.data.eval:  # or a fault in it would end the run only at its first evaluation
         _count(itertools.islice(source.once(config.data.eval), training.eval_rows))
     rows = _count(itertools.islice(source.once(config.data.train), None if training.epochs else plan.batch.rows))
     steps = training.steps or max(1, math.ceil((training.epochs or 0) * rows / plan.batch.rows))

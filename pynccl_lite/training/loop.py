@@ -52,10 +52,13 @@ class _Run:
         self._progress = self._starting_point()
         self._results: dict[str, Any] = {"loss": None, "eval_loss": None}
         self._overflows = 0
-        if self._saved < job.steps:
-            self._first_does(lambda: self._folder.begin(self._saved, self._progress.config))
+        saved, every = self._saved, self._config.training.eval_every
+        self._owes_evaluation = bool(saved and self._config.data.eval and self._is_due(every))
+        self._owes_evaluation &= not self._first_does(lambda: self._folder.has_evaluation(saved))
+        if saved < job.steps or self._owes_evaluation:
             self._shares = self._start_reading(stack)
             self._stepper = self._start_model()
+            self._first_does(lambda: self._folder.begin(saved, self._progress.config))
 
     def _first_does(self, work: Callable[[], Any]) -> Any:
         """Its result or its error on all ranks."""
@@ -70,9 +73,12 @@ class _Run:
         return result
 
     def _starting_point(self) -> Progress:
+        # On one rank, since a corpus may be thousands of files.
+        fresh = Progress(**self._first_does(lambda: Progress.at_the_start(self._config).model_dump()))
         if not self._saved:
-            return Progress.at_the_start(self._config)
-        progress, notes = self._loading(lambda path: resumed(path, self._config))
+            self._first_does(self._folder.require_ours)
+            return fresh
+        progress, notes = self._loading(lambda path: resumed(path, fresh))
         for note in notes:
             self._display.say(f"note: {note}")
         return progress  # type: ignore[no-any-return]
@@ -120,6 +126,8 @@ class _Run:
 
     def to_the_end(self, preemption: Preemption) -> dict[str, Any]:
         progress, steps, config, stopped = self._progress, self._job.steps, self._config, False
+        if self._owes_evaluation:
+            self._evaluate()
         if progress.step >= steps:
             self._first_does(lambda: self._folder.tidy(config.checkpoint.keep_last))
             remedy = "raise training.steps, or choose another --output-dir"
@@ -127,11 +135,11 @@ class _Run:
         with self._display.bar(progress.step, steps):
             while progress.step < steps and not stopped:
                 self._step()
-                if config.data.eval and self._is_due(config.training.eval_every):
-                    self._evaluate()
                 stopped = progress.step < steps and preemption.should_stop()
                 if stopped or self._is_due(config.checkpoint.every):
                     self._save()
+                if config.data.eval and self._is_due(config.training.eval_every) and not stopped:
+                    self._evaluate()
         if stopped:
             self._display.say(f"stopped by a signal after step {progress.step}; the same command resumes")
         path = str(self._folder.checkpoint(self._saved))

@@ -1,6 +1,8 @@
 """What a training checkpoint holds beside weights and optimizer, and whether a run may go on from it."""
 
 import os
+import re
+import zlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,10 +15,11 @@ from .config.schema import Config
 from .data.batches import Position
 
 # With others, the position in the data or the weights would mean something else.
-_FIXED = (
-    *("model.name", "model.tokenizer", "model.pretrained", "model.lora", "optimizer.name", "training.seed"),
-    *("data.train", "data.seq_len", "data.shuffle_window", "data.text_key", "data.prompt_key", "data.completion_key"),
+_FIXED = re.compile(
+    r"model\.(name|tokenizer|pretrained|lora|kwargs\.(?!attn_implementation|cache_dir|local_files_only|.*drop))"
+    r"|optimizer\.name|training\.seed|data\.(train|seq_len|shuffle_window|.*_key)"
 )
+_SAMPLE_BYTES = 1 << 20
 
 
 class Progress(BaseModel):
@@ -28,37 +31,40 @@ class Progress(BaseModel):
     position: Position = Position()
     scaler: dict[str, Any] = {}
     config: dict[str, Any]
-    sizes: list[int]  # of the training files
+    files: list[tuple[int, int]]  # of each training file, the size and a checksum of the start
 
     @classmethod
     def at_the_start(cls, config: Config) -> "Progress":
-        return cls(config=config.shown(), sizes=list(map(os.path.getsize, config.data.train)))
+        return cls(config=config.shown(), files=list(map(_sample, config.data.train)))
 
 
-def resumed(checkpoint: Path, config: Config) -> tuple[Progress, list[str]]:
+def _sample(path: str) -> tuple[int, int]:
+    with open(path, "rb") as file:
+        return os.path.getsize(path), zlib.crc32(file.read(_SAMPLE_BYTES))
+
+
+def resumed(checkpoint: Path, fresh: Progress) -> tuple[Progress, list[str]]:
     """With notes on what has changed."""
     try:
         saved = Progress.model_validate(without_pairs(read_manifest(checkpoint).extra))
     except ValidationError:
         raise ArgumentError(f"{checkpoint} is not from `pynccl-lite train`, or from a later release of it") from None
-    now, notes = Progress.at_the_start(config), []
-    for key, old, new in differences(saved.config, now.config):
-        if key == "output_dir" or key.startswith("env.") or _is_moved(old, new):
-            continue
-        if key.startswith(_FIXED):
+    notes = []
+    for key, old, new in differences(saved.config, fresh.config):
+        moved = saved.files == fresh.files if key == "data.train" else _is_moved(old, new)
+        if _FIXED.match(key) and not moved:
             remedy = "restore it to resume, or choose another --output-dir to start afresh"
             raise ArgumentError(f"{key} is {new}, but in {checkpoint} it is {old}; {remedy}")
-        notes.append(f"{key} was {old}, and is now {new}")
-    for name, old, new in zip(config.data.train, saved.sizes, now.sizes, strict=True):
+        if not key.startswith(("env.", "output_dir")):
+            notes.append(f"{key} was {old}, and is now {new}")
+    for name, old, new in zip(fresh.config["data"]["train"], saved.files, fresh.files, strict=True):
         if old != new:
-            notes.append(f"{name} had {old} bytes, and now has {new}, so the data may not go on where it stopped")
-    return saved.model_copy(update={"config": now.config, "sizes": now.sizes}), notes
+            notes.append(f"{name} has changed, so the data may not go on where it stopped")
+    return saved.model_copy(update={"config": fresh.config, "files": fresh.files}), notes
 
 
 def _is_moved(old: object, new: object) -> bool:
-    """The same files, in another folder."""
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_is_moved, old, new))
+    """Whether a file or folder has gone, and one of its name stands elsewhere."""
     if not (isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new)):
         return False
-    return old == new or (Path(old).name == Path(new).name and not os.path.exists(old.partition(":")[0]))
+    return Path(old).name == Path(new).name and not os.path.exists(old.partition(":")[0])

@@ -6,10 +6,9 @@ from collections.abc import Callable
 
 from ..cluster.environment import preset
 from ..diagnostics.doctor import gpus, trial
-from ..diagnostics.doctor.checks import spell_bytes
 from ..diagnostics.explain import printable
 from ..diagnostics.memory import release_memory
-from ..errors import Error
+from ..errors import Error, spell_bytes
 from .config.draft import Draft
 from .config.plan import Plan, plan_of, recut
 

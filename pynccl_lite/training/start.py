@@ -1,18 +1,20 @@
 """`pynccl-lite train`: from a request to ranks that run."""
 
+import dataclasses
 import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import yaml
 
 from ..cluster import environment
 from ..cluster.job import detect
-from ..comm import Communicator, Preemption, init, spawn
-from ..diagnostics.doctor.checks import spell_bytes
+from ..comm import Communicator, Preemption
+from ..comm.start import start_or_join
+from ..errors import spell_bytes
 from .config.plan import placement_of, plan_of, with_low_memory
 from .config.request import Request, config_of, draft_of
 from .job import TrainingJob, job_of
@@ -70,14 +72,11 @@ def dry_run(job: TrainingJob) -> dict[str, Any]:
 def run(job: TrainingJob) -> dict[str, Any]:
     place = job.plan.place
     _say(_summary(job))
-    options: dict[str, Any] = {"device": place.device, "timeout": place.timeout, "share_gpu": place.share_gpu}
-    if not place.launched:
+    if place.ranks == 1 and not place.launched:  # this process will do
         os.environ.update(environment.on_loopback())
-    if place.launched or place.ranks == 1:
-        with init(**options) as comm:
-            return _be_rank(comm, job)
-    with _passing_on_signals():
-        return spawn(_be_rank, place.ranks, (job,), **options)[0]
+        place = dataclasses.replace(place, launched=True)
+    with nullcontext() if place.launched else _passing_on_signals():
+        return start_or_join(place, _be_rank, job)
 
 
 def _be_rank(comm: Communicator, job: TrainingJob) -> dict[str, Any]:

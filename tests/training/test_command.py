@@ -15,6 +15,8 @@ from pynccl_lite.diagnostics.doctor import trial
 from pynccl_lite.training import safe
 from pynccl_lite.training.config.plan import plan_of
 from pynccl_lite.training.config.request import Request, draft_of
+from pynccl_lite.training.job import job_of
+from pynccl_lite.training.start import dry_run
 
 from ..jobs import ON_EACH_DEVICE, until
 from ..programs import ROOT, finish, python, start, torchrun
@@ -90,6 +92,11 @@ def test_a_dry_run_starts_and_writes_nothing(tmp_path):
     )
     assert plan["parameters"] == count and plan["estimated_bytes"]["optimizer"] == 8 * count // 4
     assert os.listdir(tmp_path) == ["plan.json"]
+
+
+def test_a_dry_run_refuses_a_model_that_cannot_be_split(tmp_path):
+    draft = draft_of(Request(write_config(tmp_path, distributed={"tp_size": 4})))
+    pytest.raises(pl.ArgumentError, dry_run, job_of(plan_of(draft, Placement(4, "cpu", False, 60)))).match("2 heads")
 
 
 def test_refusals_come_before_any_rank_and_before_torch(tmp_path):

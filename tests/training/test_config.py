@@ -79,6 +79,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
             FULL.replace("schedule", "shedule"),
             r"config:8: optimizer.shedule is not a known key; did you mean optimizer.schedule\?",
         ),
+        (LEAST + "optimizer: {learning_rate: 1}", r"did you mean optimizer.lr\?"),
+        (FULL.replace("lr: ", "lr:\xa0"), "no-break space"),
         (LEAST + "lr: 1", r"config:3: lr is not a known key; did you mean optimizer.lr\?"),
         (LEAST.replace("data", "dta"), r"^\S+config:1: dta is not a known key; did you mean data\?$"),
         (LEAST + "checkpoint: {zzz: 1}", "expected one of every, keep_last"),
@@ -176,6 +178,26 @@ def test_flags_win_and_say_so(drafted):
     assert draft.notes[0].endswith("config:13 has fsdp_type: no_shard") and len(draft.notes) == 3
     pytest.raises(pl.ArgumentError, config_of, drafted(settings=("optimizer.rl=1",))).match("^--set: optimizer.rl")
     pytest.raises(pl.ArgumentError, drafted, strategy="zero4").match("expected one of ddp, zero1")
+
+
+def test_keys_that_do_nothing_here_are_named(drafted):
+    draft = drafted(FULL + "  prefetch: post\n  cuda_graph: true\n  compile_cache_size_limit: 3")
+    planned(draft)
+    assert draft.notes == [
+        f"distributed.{each}"
+        for each in ("cuda_graph has no effect on the CPU", "prefetch has no effect below stage 3")
+    ]
+
+
+def test_where_deepspeed_is_silent_its_defaults_yield_to_the_config(drafted):
+    silent, names = (
+        {"optimizer": {"type": "AdamW"}, "fp16": {"enabled": False}},
+        ("optimizer.schedule", "distributed.model_dtype"),
+    )
+    assert values(drafted(deepspeed_config=silent), "distributed.stage", *names) == [0, "constant", "fp32"]
+    full = FULL.replace("no_shard", "full_shard")
+    assert values(drafted(full, deepspeed_config=silent), "distributed.stage", *names) == [3, "linear", "bf16"]
+    assert values(drafted(full.replace("bf16", "fp16"), deepspeed_config=silent), names[1]) == ["fp32"]
 
 
 def test_low_memory_says_what_it_changes(drafted):

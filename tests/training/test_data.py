@@ -49,6 +49,20 @@ def test_records_are_packed_and_prompts_masked(tmp_path):
     ]
 
 
+def test_a_tokenizer_that_puts_a_space_first_does_so_only_at_the_start(tmp_path):
+    import tokenizers
+
+    vocabulary = {token: number for number, token in enumerate(["$", "▁", "\n", "a", "b", "ab"])}
+    encoder = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", "b")]))
+    encoder.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    (tmp_path / "a.txt").write_text(text := "ab b\n" * 20_000 + "a")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "b\na", "completion": "bb"}))
+    data = Source(Data(train=["unused"], seq_len=200_000), Tokenizer(6, encoder=encoder))
+    (packed,), (example,) = (data.once([str(tmp_path / name)]) for name in ("a.txt", "a.jsonl"))
+    assert packed.ids.tolist() == [*encoder.encode(text).ids, 0]
+    assert (example.ids.tolist(), example.masked) == ([1, 4, 2, 5, 4, 0], 3)
+
+
 @pytest.mark.parametrize(("name", "text"), [("a.txt", TEXT), ("a.JSONL", LINES)], ids=["text", "records"])
 def test_files_as_people_save_them(tmp_path, name, text):
     expected, windows = rows(tmp_path / name, text), text.replace("\n", "\r\n")
@@ -66,6 +80,8 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("a.txt", b"ab\nc\n\0\1", "a.txt:3: .* no text"),
         ("a.txt", "\n \n", "there is no text in it"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "cannot be read"),
+        ("a.jsonl.1", LINES, "looks like JSON Lines"),
+        ("a.json", "[\n{}]", "begins a JSON array"),
         ("a.csv", "a,b", "is a .csv file"),
         ("a.jsonl", LINES + '\n{"text": "a"', r"a.jsonl:6: it is not JSON \(.* at column 13\)"),
         ("a.json", '[{"text": "a"}]', "a.json:1: it holds .*, expected one object a line"),

@@ -3,6 +3,8 @@ import math
 import os
 import random
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -126,6 +128,8 @@ def test_what_may_change_before_resuming(comm, tmp_path):
     for section, match in (
         ({"data": {"seq_len": 8}}, "seq_len is 8, but in .* it is 16"),
         ({"model": {}}, "model.name"),
+        ({"model": OWN | {"kwargs": {"width": 8}}}, "model.kwargs.width is 8"),
+        ({"data": {"train": str(HELD_OUT)}}, "data.train"),
     ):
         with pytest.raises(pl.ArgumentError, match=match):
             run(comm, tmp_path, **{"model": OWN} | section)
@@ -191,6 +195,52 @@ def test_low_memory_keeps_the_batch(comm, tmp_path):
     assert 1e-6 < max(abs(a - b) for a, b in zip(column(low), column(plain), strict=True)) < 0.05
 
 
+class FailsInEvaluation(nn.Embedding):
+    fails = True
+
+    def __init__(self):
+        super().__init__(256, 256)
+        self.eval()  # as from_pretrained leaves a model
+
+    def forward(self, ids):
+        return super().forward(ids if self.training or not self.fails else ids[:, -1])
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_a_failed_evaluation_loses_nothing_and_is_made_up_once(comm, tmp_path):
+    sections = {"model": {"name": f"{__name__}:FailsInEvaluation", "kwargs": {}}, "data": {"eval": str(HELD_OUT)}}
+    pytest.raises(pl.ArgumentError, run, comm, tmp_path, **sections).match("expected logits")
+    assert (tmp_path / "run/latest").resolve().name == "step-00000006"
+    with mock.patch.object(FailsInEvaluation, "fails", False):
+        for _ in range(2):
+            assert column(run(comm, tmp_path, **sections), "step") == [1, 2, 3, 4, 5, 6, 6]
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_other_peoples_files_stay(comm, tmp_path):
+    for number, name in enumerate(("checkpoints/step-00001000/model.pt", "metrics.jsonl", "resolved.yaml")):
+        (path := tmp_path / str(number) / name).parent.mkdir(parents=True)
+        path.write_text("theirs")
+        pytest.raises(pl.ArgumentError, run, comm, tmp_path, str(number), model=OWN).match("is another program's")
+        assert path.read_text() == "theirs"
+    sections = {"model": OWN, "checkpoint": {"keep_last": 1}}
+    old = (run(comm, tmp_path, stop_after=1, **sections) / "latest").resolve()
+    (old / "notes.txt").touch()
+    run(comm, tmp_path, **sections)
+    assert os.listdir(old) == ["notes.txt"]
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_a_checkpoint_of_version_1_resumes(comm, tmp_path):
+    """The sample's data file has moved since, which does no harm."""
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "run/checkpoints/step-00000003")
+    resumed, whole = (run(comm, tmp_path, name, model=OWN | {"kwargs": {"width": 2}}) for name in ("run", "whole"))
+    torch.testing.assert_close(column(resumed), column(whole)[3:], atol=1e-5, rtol=0)
+
+
 class Greedy(nn.Embedding):
     def __init__(self):
         super().__init__(256, 256)
@@ -218,9 +268,11 @@ def test_models_that_do_not_fit(comm, tmp_path):
         (OWN | {"kwargs": {"depth": 2}}, "unexpected keyword argument 'depth'"),
         (OWN | {"kwargs": {"outputs": 99}}, r"returned \(12, 16, 99\), expected logits of \(12, 16, 256\)"),
         (OWN | {"name": "tests.training.runs:trigram"}, "has no function or class trigram"),
+        ({"name": "torch.nn:Tanh", "kwargs": {}}, "no parameter to train"),
+        ({"name": "tests.parallel.models:Tiny", "kwargs": {}}, "256 tokens, expected at most 37"),
         (OWN | {"name": "tests.nowhere:f"}, "cannot be imported"),
         (gemma, "(?s)weights of .* cannot be found.*pretrained: false"),
-        (gemma | {"tokenizer": None}, "has no tokenizer|tokenizer"),
+        (gemma | {"tokenizer": None}, "tokenizer"),
         (gemma | {"kwargs": {"vocab_size": 99}}, "256 tokens, expected at most 99"),
         (gemma | {"kwargs": {"max_position_embeddings": 9}}, "seq_len is 16, expected at most 9"),
         (gemma | {"kwargs": {"atn_implementation": "eager"}}, "atn_implementation"),

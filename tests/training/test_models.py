@@ -98,6 +98,32 @@ def test_lora_trains_the_adapter_alone_and_exports_either_way(comm, tmp_path):
             pl.export_checkpoint(folder / "latest", tmp_path / "both", merge=True, adapter_only=True)
 
 
+@pytest.mark.host
+@pytest.mark.sizes(1)
+@pytest.mark.parametrize(("kind", "targets"), [("mixtral", "all-linear"), ("gemma2", ["q_proj", "lm_head"])])
+def test_merging_adapters_of_experts_and_of_a_tied_head(comm, tmp_path, kind, targets):
+    from transformers import AutoModelForCausalLM
+
+    whole, section = saved(comm, tmp_path, kind)
+    section |= {"lora": {"target_modules": targets}}
+    folder = run(comm, tmp_path, model=section)
+    trained, _ = loaded(comm, comm, job_for(comm, tmp_path, model=section))
+    pl.load_checkpoint(folder / "latest", trained)
+    pl.export_checkpoint(folder / "latest", tmp_path / "merged", merge=True)
+    merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(16)[None]
+    with torch.no_grad():
+        torch.testing.assert_close(merged(ids).logits, trained.eval()(ids).logits, atol=1e-4, rtol=0)
+        assert (merged(ids).logits - whole(ids).logits).abs().max() > 0.1
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_an_encoder_is_refused(comm, tmp_path):
+    section = saved(comm, tmp_path, "bert")[1]
+    pytest.raises(pl.ArgumentError, run, comm, tmp_path, model=section).match("is an encoder")
+    assert len(column(run(comm, tmp_path, model=section | {"kwargs": {"is_decoder": True}}))) == 6
+
+
 @pytest.mark.sizes(2)
 def test_gemma_2_from_an_accelerate_file(comm, tmp_path):
     section = {"name": str(EXAMPLES / "tiny-gemma2"), "pretrained": False, "tokenizer": "bytes"}

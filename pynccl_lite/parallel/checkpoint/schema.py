@@ -160,6 +160,8 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / NAME
     if not path.is_file():
         why = "no save to that folder has finished" if folder.is_dir() else f"{folder} is no folder"
+        if (folder / "latest" / NAME).is_file():
+            why = f"that is a run's folder, whose newest checkpoint is {folder / 'latest'}"
         raise CheckpointError(f"{path} is missing: {why}")
     try:
         content = json.loads(path.read_bytes())

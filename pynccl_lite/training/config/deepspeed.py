@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from .draft import Draft
+from .fields import plainly
 from .foreign import NO_OFFLOAD, Sheet, reading, word
 
+_DTYPE = "distributed.model_dtype"
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "fusedadam": "adamw", "sgd": "sgd"}  # its Adam is AdamW by default
 _SCHEDULES: dict[str, dict[str, object]] = {
     "warmuplr": {"optimizer.schedule": "constant"},
@@ -23,17 +25,23 @@ def read_deepspeed(draft: Draft, path: Path) -> None:
         zero = top.section("zero_optimization")
         zero.copy("stage", "distributed.stage")
         draft.has_deepspeed_stage |= zero.take("stage") is not None
+        if not zero:
+            draft.set_default("distributed.stage", 0, str(path), "it has no zero_optimization")
+        zero.choose("zero_hpz_partition_size", {"0": {}, "1": {}})
         zero.require_off(NO_OFFLOAD, "offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_params")
         zero.finish(*_TUNING_OF_ZERO)
         top.copy("train_batch_size", "training.global_batch_size")
         top.copy("train_micro_batch_size_per_gpu", "training.micro_batch_size")
         top.copy("gradient_accumulation_steps", "training.gradient_accumulation_steps")
         top.copy("gradient_clipping", "training.max_grad_norm")
-        top.copy("steps_per_print", "training.log_every")
+        if word(top.take("steps_per_print")) not in ("inf", "infinity"):
+            top.copy("steps_per_print", "training.log_every")
         top.copy("communication_data_type", "distributed.reduce_dtype")
         _precision(top)
-        _optimizer(top.section("optimizer"))
-        _scheduler(top.section("scheduler"))
+        _optimizer(optimizer := top.section("optimizer"))
+        _scheduler(scheduler := top.section("scheduler"))
+        if optimizer and not scheduler:
+            draft.set_default("optimizer.schedule", "constant", str(path), "it has an optimizer and no scheduler")
         top.finish(
             *("wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "comms_logger", "aio"),
             *("tensorboard", "wandb", "csv_monitor", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
@@ -42,17 +50,16 @@ def read_deepspeed(draft: Draft, path: Path) -> None:
 
 
 def _precision(top: Sheet) -> None:
-    answers = {}
-    for key in ("fp16", "bf16", "bfloat16"):
-        if section := top.section(key):
-            answers[key] = section.choose("enabled", {"yes": {"distributed.model_dtype": key}, "no": {}})
-            if answers[key] == "yes":
-                section.require_off("the loss scale is always dynamic, which is 0", "loss_scale")
-            section.finish("*loss_scale*", "initial_scale_power", "*hysteresis", "auto_cast")
-    if len(enabled := [key for key, answer in answers.items() if answer == "yes"]) > 1:
+    enabled = []
+    for key, dtype in (("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
+        section = top.section(key)
+        in_force = plainly(top.draft.get(_DTYPE)) == dtype
+        if section.choose("enabled", {"yes": {_DTYPE: dtype}, "no": {_DTYPE: "fp32"} if in_force else {}}) == "yes":
+            enabled.append(key)
+            section.require_off("the loss scale is always dynamic, which is 0", "loss_scale")
+        section.finish("*loss_scale*", "initial_scale_power", "*hysteresis", "auto_cast")
+    if len(enabled) > 1:
         top.refuse(enabled[1], f"{enabled[0]} is enabled too, expected one")
-    elif set(answers.values()) == {"no"}:
-        top.give(next(iter(answers)), "distributed.model_dtype", "fp32")
 
 
 def _optimizer(section: Sheet) -> None:
@@ -72,6 +79,7 @@ def _scheduler(section: Sheet) -> None:
     params.copy("warmup_num_steps", "optimizer.warmup_steps")
     params.copy("total_num_steps", "optimizer.decay_steps")
     params.copy("cos_min_ratio", "optimizer.min_lr_ratio")
+    params.choose("last_batch_iteration", {"-1": {}})
     params.require_off("the warm-up always starts from 0", "warmup_min_lr", "warmup_min_ratio")
     if params.choose("warmup_type", {"linear": {}}) is None and kind:
         section.draft.notes.append(f"{section.document.path}: the warm-up is linear, where DeepSpeed's default is log")

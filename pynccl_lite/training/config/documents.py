@@ -14,6 +14,12 @@ Keys = Sequence[str | int]
 
 _MOST_BYTES, _DEEPEST = 1_000_000, 32
 _NODE_COST, _MOST_COST = 100, 2_000_000  # in characters, with every alias written out
+_HINTS = {
+    r"^ *\t.*[^,{\[]$": "indent with spaces, not tabs",
+    "\xa0": "there is a no-break space here",
+    r"(^|\s)(//|/\*)": "a comment must begin with #",
+    "^```": "remove the Markdown fence",
+}
 _TAG = "tag:yaml.org,2002:"
 _NUMBERS = {  # YAML 1.1 reads 1e-4 as a word, 010 as eight and 1:30 as ninety
     "int": r"[-+]?[0-9][0-9_]{0,40}$",
@@ -92,7 +98,8 @@ def parse(text: str, source: object) -> tuple[Any, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f"{error.context} on line {error.context_mark.line + 1}, " if error.context_mark else ""
-        hint = "; indent with spaces, not tabs" * ("'\\t'" in str(error.problem))
+        near = "\n".join(text.split("\n")[max(0, line - 2) : line])
+        hint = "".join(f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, near, re.MULTILINE))
         raise ArgumentError(f"{source}:{line}: {context}{error.problem}{hint}") from None
 
 

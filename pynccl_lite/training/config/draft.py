@@ -46,6 +46,16 @@ class Draft:
                     self.notes.append(f"{origin} sets {name} to {value}, where {before}")
         section[last], self._origins[keys] = value, origin
 
+    def get(self, name: str) -> Any:
+        section, _, key = name.partition(".")
+        return inner.get(key) if isinstance(inner := self._content.get(section), dict) else None
+
+    def set_default(self, name: str, value: object, origin: str, reason: str) -> None:
+        """For what another tool assumes where its file is silent."""
+        if self.get(name) is None and self.get(f"{name.partition('.')[0]}.{_REPLACES.get(name)}") is None:
+            self.set(name, value, origin)
+            self.notes.append(f"{origin} sets {name} to {value}, since {reason}")
+
     def where(self, keys: Keys) -> str:
         for changed, origin in reversed(self._origins.items()):
             if changed == tuple(keys[: len(changed)]):

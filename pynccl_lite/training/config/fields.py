@@ -10,6 +10,18 @@ from ...errors import ArgumentError
 from .documents import Keys
 
 _MOST_SHOWN = 8
+_ELSEWHERE = {  # other tools' names for our keys
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "max_length": "seq_len",
+    "block_size": "seq_len",
+    "per_device_train_batch_size": "micro_batch_size",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_clipping": "max_grad_norm",
+    "mixed_precision": "model_dtype",
+    "strategy": "stage",
+}
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
 
 
@@ -19,14 +31,14 @@ def _no_boolean(value: object) -> object:
     return value
 
 
-def _plainly(value: object) -> object:
+def plainly(value: object) -> object:
     if not isinstance(value, str):
         return value
     word = value.strip().lower().replace("-", "_").removeprefix("torch.")
     return _SPELLINGS.get(word, word)
 
 
-Choice = BeforeValidator(_plainly)
+Choice = BeforeValidator(plainly)
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Integer = Annotated[int, BeforeValidator(_no_boolean), Field(lt=2**63)]
 Count = Annotated[Integer, Field(ge=0)]
@@ -94,7 +106,8 @@ def _nearest(kind: type[Section], keys: tuple[Any, ...], prefix: Keys) -> str:
     """The right key in another section is likelier than a distant one in this."""
     everywhere = {known[-1]: known for known in reversed(list(_all_keys(kind)))}
     beside = {known[-1]: known for known in _all_keys(kind) if known[:-1] == keys[:-1]}
+    word = _ELSEWHERE.get(word := str(keys[-1]).lower(), word)
     for candidates, cutoff in ((beside, 0.85), (everywhere, 0.85), (beside, 0.6)):
-        if close := difflib.get_close_matches(str(keys[-1]).lower(), candidates, 1, cutoff):
+        if close := difflib.get_close_matches(word, candidates, 1, cutoff):
             return f"; did you mean {dotted((*prefix, *candidates[close[0]]))}?"
     return f", expected one of {', '.join(beside)}"

@@ -1,6 +1,7 @@
 """A config on a given number of ranks: its mesh, and how a batch is cut."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,14 +66,33 @@ def plan_of(draft: Draft, place: Placement) -> Plan:
         raise draft.refusal(
             "distributed.float8_recipe", "it needs a GPU of compute capability 8.9 or later, not the CPU"
         )
-    if distributed.cuda_graph and place.device == "cpu":
-        draft.notes.append("distributed.cuda_graph has no effect on the CPU")
+    draft.notes += _idle_keys(config, mesh, place)
     batch = _batch(draft, training, mesh["dp_replicate"] * mesh["dp_shard"])
     distributed.dp_replicate, distributed.dp_shard, distributed.tp_size = mesh.values()
     config.ranks, config.device = place.ranks, "cpu" if place.device == "cpu" else "cuda"
     training.global_batch_size, training.micro_batch_size = batch.rows, batch.micro
     training.gradient_accumulation_steps = batch.accumulation if batch.rows == math.prod(batch[1:]) else None
     return Plan(config, place, mesh, batch)
+
+
+def _idle_keys(config: Config, mesh: dict[str, int], place: Placement) -> Iterator[str]:
+    """They are no error, since one config serves several strategies and machines."""
+    chosen, training = config.distributed, config.training
+    for names, idle, when in (
+        ("distributed.cuda_graph", place.device == "cpu", "on the CPU"),
+        ("distributed.prefetch distributed.reshard_after_forward", chosen.stage < 3, "below stage 3"),
+        ("distributed.float8_filter", not chosen.float8_recipe, "without a float8_recipe"),
+        ("distributed.compile_cache_size_limit", not chosen.compile, "without compile"),
+        ("model.tp_plan", mesh["tp"] == 1, "at a tp_size of 1"),
+        ("model.pretrained", config.model.kind != "hugging_face", "but on a Hugging Face model"),
+        ("training.eval_rows", not config.data.eval, "without data.eval"),
+    ):
+        for name in names.split() if idle else ():
+            section, key = getattr(config, name.split(".")[0]), name.split(".")[1]
+            if getattr(section, key) != type(section).model_fields[key].default:
+                yield f"{name} has no effect {when}"
+    if training.steps and config.optimizer.warmup_steps > training.steps:
+        yield "optimizer.warmup_steps is more than training.steps, so the rate never reaches lr"
 
 
 def _batch(draft: Draft, training: Training, ranks: int) -> Batch:

@@ -43,7 +43,7 @@ def draft_of(request: Request) -> Draft:
         name, equals, text = setting.partition("=")
         if not (name and equals):
             raise ArgumentError(f"--set is {setting!r}, expected a key and a value, such as training.steps=10")
-        draft.set(name.strip(), parse(text, f"--set {name}")[0], "--set")
+        draft.set(name.strip(), text if text.startswith("*") else parse(text, f"--set {name}")[0], "--set")
     flags = {"ranks": request.ranks, "device": request.device, "output_dir": request.output_dir}
     for name, value in flags.items():
         if value is not None:

@@ -36,6 +36,8 @@ def pieces(path: Path, data: Data, tokenizer: Tokenizer, after: int = 0) -> Iter
         else:
             texts = enumerate(itertools.pairwise(itertools.chain(_texts(file, path), [""])), 1)
             for number, (text, following) in itertools.islice(texts, after, None):
+                if number == 1 and suffix != ".txt" and re.match(r'\{\s*"\w+"\s*:', text):
+                    raise ArgumentError(f"{path}:1: it looks like JSON Lines; name it .jsonl, or .txt if it is text")
                 yield Piece(number, tokenizer.encode(text, starts=number == 1, ends=not following))
 
 
@@ -75,7 +77,8 @@ def _parsed(line: str) -> dict[str, object]:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
         cause = re.sub(r":? line 1 (column \d+).*", r" at \1", str(error))
-        raise ArgumentError(f"it is not JSON ({cause}), expected one whole object a line") from None
+        problem = "it begins a JSON array" if line in ("[", "[{") else f"it is not JSON ({cause})"
+        raise ArgumentError(f"{problem}, expected one whole object a line") from None
     if not isinstance(record, dict):
         raise ArgumentError(f"it holds {record!r:.40}, expected one object a line")
     return record
@@ -96,12 +99,15 @@ def _encoded(record: dict[str, object], data: Data, tokenizer: Tokenizer) -> tup
         expected = f"{data.text_key!r}, or {data.prompt_key!r} and {data.completion_key!r}"
         remedy = "data.text_key, prompt_key and completion_key name others"
         raise ArgumentError(f"its keys are {list(record)!r:.100}, expected {expected}; {remedy}")
+    # As one text, since tokenizers treat the start of one differently. A token that spans both parts is a target.
     prompt = tokenizer.encode(text(data.prompt_key), starts=True)
-    ids = np.concatenate([prompt, tokenizer.encode(text(data.completion_key), ends=True)])
-    if (excess := len(ids) - 1 - data.seq_len) > 0:
-        if not data.truncate:
-            remedy = "raise it, or set data.truncate: true"
-            raise ArgumentError(f"the example needs a data.seq_len of {len(ids) - 1}, not {data.seq_len}; {remedy}")
-        dropped = max(0, min(excess, len(prompt) - max(1, data.seq_len // 2)))  # so that something is left to learn
-        return ids[dropped : dropped + data.seq_len + 1], len(prompt) - dropped
-    return ids, len(prompt)
+    ids = tokenizer.encode(text(data.prompt_key) + text(data.completion_key), starts=True, ends=True)
+    shortest = min(len(prompt), len(ids) - 1)
+    masked = int(np.logical_and.accumulate(prompt[:shortest] == ids[:shortest]).sum())
+    if (excess := len(ids) - 1 - data.seq_len) <= 0:
+        return ids, masked
+    if not data.truncate:
+        remedy = "raise it, or set data.truncate: true"
+        raise ArgumentError(f"the example needs a data.seq_len of {len(ids) - 1}, not {data.seq_len}; {remedy}")
+    dropped = max(0, min(excess, masked - max(1, data.seq_len // 2)))  # so that something is left to learn
+    return ids[dropped : dropped + data.seq_len + 1], masked - dropped

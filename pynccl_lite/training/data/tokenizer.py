@@ -22,6 +22,14 @@ class Tokenizer:
         if self.encoder is None:
             ids = np.frombuffer(text.encode(), np.uint8)
         else:
-            encoded = self.encoder.encode(text, add_special_tokens=False)
-            ids = getattr(encoded, "ids", encoded)
+            ids = self._ids(text) if starts else self._going_on(text)
         return np.concatenate([np.array(part, np.int32) for part in (self.start * starts, ids, self.end * ends)])
+
+    def _ids(self, text: str) -> Any:
+        encoded = self.encoder.encode(text, add_special_tokens=False)
+        return getattr(encoded, "ids", encoded)
+
+    def _going_on(self, text: str) -> Any:
+        """SentencePiece puts a space before a text, so this one gets another before it."""
+        before, both = self._ids("a"), self._ids("a" + text)
+        return both[len(before) :] if both[: len(before)] == before else self._ids(text)

@@ -20,7 +20,7 @@ from . import hugging_face, transformer
 from .blank import Blank, without_weights
 
 
-def build(config: Config, vocabulary: int, *, for_an_estimate: bool = False) -> Blank:
+def build(config: Config, vocabulary: int) -> Blank:
     if config.model.kind == "hugging_face":
         return hugging_face.build(config, vocabulary)
     if config.model.kind == "builtin":
@@ -33,11 +33,18 @@ def build(config: Config, vocabulary: int, *, for_an_estimate: bool = False) -> 
     except TypeError as error:
         raise ArgumentError(f"model.kwargs do not fit {name}: {error}") from None
     torch.manual_seed(config.training.seed)
-    with without_weights(for_an_estimate):
-        model = function(**config.model.kwargs)
+    model = function(**config.model.kwargs)
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"{name} returned a {type(model).__name__}, expected a torch module")
-    return Blank(model)
+    if not any(x.requires_grad for x in model.parameters()):
+        raise ArgumentError(f"{name} returned a model with no parameter to train")
+    if 0 < (rows := max((each.num_embeddings for each in embeddings_in(model)), default=0)) < vocabulary:
+        raise ArgumentError(f"the tokenizer has {vocabulary} tokens, expected at most {rows}, which {name} embeds")
+    return Blank(model if model.training else model.train())  # modes that it has chosen for its parts stay
+
+
+def embeddings_in(model: nn.Module) -> list[nn.Embedding]:
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
 
 
 def _function(name: str) -> Callable[..., Any]:

@@ -18,11 +18,11 @@ class Blank(NamedTuple):
 
 
 @contextmanager
-def without_weights(enabled: bool = True) -> Iterator[None]:
+def without_weights() -> Iterator[None]:
     """Parameters go to the meta device. Buffers do not, since no weights file has those that a model computes."""
 
     def to_meta(module: nn.Module, name: str, x: Tensor) -> nn.Parameter | None:
-        return nn.Parameter(x.to("meta"), x.requires_grad) if enabled and not x.is_meta else None
+        return nn.Parameter(x.to("meta"), x.requires_grad) if not x.is_meta else None
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

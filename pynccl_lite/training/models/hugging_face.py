@@ -91,6 +91,11 @@ def _require_fit(config: Config, model: Any, vocabulary: int) -> None:
     name, text = config.model.name, model.config.get_text_config()
     if getattr(model.config, "quantization_config", None):
         raise ArgumentError(f"{name} is quantized, expected weights in floating point")
+    masks = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
+    if masks == {False} and not getattr(text, "is_decoder", True):
+        raise ArgumentError(
+            f"{name} is an encoder, which would see its targets; add `is_decoder: true` to model.kwargs"
+        )
     if vocabulary > (rows := len(model.get_input_embeddings().weight)):
         raise ArgumentError(f"the tokenizer has {vocabulary} tokens, expected at most {rows}, which {name} has")
     if 0 < (longest := getattr(text, "max_position_embeddings", None) or 0) < config.data.seq_len:
