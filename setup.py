@@ -24,7 +24,16 @@ setup(
         "plot": ["matplotlib"],
         "hf": ["peft", "transformers>=5.17"],
         "fp8": ["torchao>=0.18"],
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff", "types-PyYAML"],
+        "dev": [
+            "hypothesis",
+            "import-linter",
+            "markdown-it-py",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "ruff",
+            "types-PyYAML",
+        ],
     },
     entry_points={"console_scripts": ["pynccl-lite = pynccl_lite.cli:main"]},
 )

@@ -1,26 +1,12 @@
 """The bus bandwidth sweep behind `pynccl-lite bench`, and in `zero` the study behind `zero-study`. Internal."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 from .. import comm
-from ..cluster.placement import Placement
+from ..comm.start import start_or_join
 from .files import Files
 from .settings import Settings, Sizes
 from .sweep import sweep
 
-__all__ = ["Files", "Settings", "Sizes", "run", "start_or_join"]
-
-Result = TypeVar("Result")
-
-
-def start_or_join(place: Placement, function: Callable[..., Result], *args: object) -> Result:
-    """Run `function(comm, *args)` on every rank. The result is this rank's, or rank 0's if they were started here."""
-    options: dict[str, Any] = {"device": place.device, "timeout": place.timeout, "share_gpu": place.share_gpu}
-    if not place.launched:
-        return comm.spawn(function, place.ranks, args, **options)[0]
-    with comm.init(**options) as joined:
-        return function(joined, *args)
+__all__ = ["Files", "Settings", "Sizes", "run"]
 
 
 def run(settings: Settings, files: Files) -> bool:

@@ -33,10 +33,9 @@ class Dispatcher(State):
             if out is None and type(x) is self._tensor:  # the commonest calls, which are cheaper for being spelt out
                 key = planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
             elif type(x) is type(out) is self._tensor:
-                y: Any = out
                 key = (
                     planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous(),
-                    y.data_ptr(), y.dtype, y.shape, y.get_device(), y.is_contiguous(),
+                    out.data_ptr(), out.dtype, out.shape, out.get_device(), out.is_contiguous(),  # type: ignore[union-attr]
                 )  # fmt: skip
             else:
                 key = planner, options, GLANCES[type(x)](x), out is None or GLANCES[type(out)](out)

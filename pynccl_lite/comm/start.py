@@ -10,6 +10,7 @@ from ..cluster.address import LOOPBACK, Address, listen, parse_address
 from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline
 from ..cluster.environment import on_loopback, sharing_a_gpu
 from ..cluster.job import detect
+from ..cluster.placement import Placement
 from ..cluster.processes import pickled, run_ranks
 from ..cluster.venue import Venue, venue_at, venue_of
 from ..errors import ArgumentError
@@ -96,6 +97,15 @@ def spawn(
         venues: list[Venue] = [listener, *[Address(*listener.getsockname())] * (world_size - 1)]
         entrances = [functools.partial(_enter_spawned, venue, rank, *shared) for rank, venue in enumerate(venues)]
         return run_ranks(fn, args, entrances)
+
+
+def start_or_join(place: Placement, function: Callable[..., Result], *args: object) -> Result:
+    """For commands: run `function(comm, *args)` on every rank, and return this rank's result, or else rank 0's."""
+    options: dict[str, Any] = {"device": place.device, "timeout": place.timeout, "share_gpu": place.share_gpu}
+    if not place.launched:
+        return spawn(function, place.ranks, args, **options)[0]
+    with init(**options) as joined:
+        return function(joined, *args)
 
 
 def _enter_spawned(

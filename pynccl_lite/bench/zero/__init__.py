@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...cluster.placement import Placement
 from ...comm import Communicator
-from .. import start_or_join
+from ...comm.start import start_or_join
 from . import files
 from .files import make_folder
 from .formulas import estimate

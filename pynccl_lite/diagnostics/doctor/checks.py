@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from ...errors import spell_bytes as spell_bytes
-
 Status = Literal["ok", "note", "warning", "failure"]
 
 
