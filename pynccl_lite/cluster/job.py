@@ -13,7 +13,7 @@ OUR_PORT = "PYNCCL_LITE_PORT"  # set by our launcher, which leaves MASTER_PORT t
 
 _MOST = 2**31 - 1
 _TORCH_PORT = 29500
-_PORTS = range(20000, 32000)  # below those that Linux hands out by itself
+_PORTS = range(20000, 28000)  # below NCCL's 28028, torchrun's 29400 and 29500, and those that Linux hands out
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here on, SLURM's numbers for the batch script and for salloc's shell
 _STEP = "SLURM_STEP_ID", "SLURM_STEPID"
 
@@ -70,8 +70,8 @@ def _mpi(launcher: str, rank: str, size: str, local_rank: str, local_size: str) 
 
 def _in_a_step() -> bool:
     """A batch script has SLURM_NTASKS and a SLURM_PROCID of 0 too, but is one process."""
-    if name := _any_of(*_STEP):
-        return _number(name, 0, 2**32) < _SPECIAL_STEPS
+    if name := _any_of(*_STEP):  # SLURM 26.05 prints the special numbers as negative ones: -5 in a batch script
+        return not re.fullmatch("-[1-9]", _text(name)) and _number(name, 0, 2**32) < _SPECIAL_STEPS
     return bool(_any_of("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")) or os.environ.get("SLURM_PROCID", "0") != "0"
 
 

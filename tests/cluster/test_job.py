@@ -48,6 +48,8 @@ def detected(variables):
         (STEP | {"MASTER_ADDR": "head", "PMI_RANK": 4, "PMI_SIZE": 6}, (4, 1, 6, "head", "slurm")),
         (BATCH, (0, 0, 1, "127.0.0.1", None)),
         (STEP | {"SLURM_STEP_ID": 4294967290}, (0, 0, 1, "127.0.0.1", None)),
+        (BATCH | {"SLURM_STEP_ID": -5, "SLURM_STEPID": -5}, (0, 0, 1, "127.0.0.1", None)),
+        (STEP | {"SLURM_STEP_ID": -6}, (0, 0, 1, "127.0.0.1", None)),
         (OPEN_MPI | {"MASTER_ADDR": "head"}, (3, 1, 4, "head", "openmpi")),
         (STEP | OPEN_MPI, (3, 1, 4, "n08", "openmpi")),
         (MPICH, (2, 2, 3, "127.0.0.1", "mpich")),
@@ -68,6 +70,11 @@ def test_a_port_is_one_for_a_job_and_another_for_the_next_unless_given():
     assert {detected(job | {"MASTER_PORT": 1234}).master_port for job in (TORCHRUN, STEP, mpi, MPICH)} == {1234}
 
 
+def test_a_port_is_never_one_that_nccl_or_torchrun_holds():
+    ports = {detected(STEP | {"SLURM_JOB_ID": job}).master_port for job in range(12000)}
+    assert ports.isdisjoint({28028, 29400, 29500})
+
+
 @pytest.mark.parametrize(
     ("job", "name", "values"),
     [
@@ -81,6 +88,7 @@ def test_a_port_is_one_for_a_job_and_another_for_the_next_unless_given():
         (STEP, "SLURM_PROCID", ["6", None]),
         (STEP, "SLURM_LOCALID", ["x", None]),
         (STEP, "SLURM_JOB_ID", [None]),
+        (STEP, "SLURM_STEP_ID", ["-", "-500", "batch"]),
         (STEP, "SLURM_STEP_NODELIST", ["n[1-", "n[3-1]", "a,,b", "n[]", "n[a]", "n[[1]]", "a b", ""]),
         (OPEN_MPI, "MASTER_ADDR", [None]),
         (OPEN_MPI, "OMPI_COMM_WORLD_SIZE", [None]),
