@@ -82,6 +82,10 @@ class Engine(ABC):
         """Deal with what a launch returned."""
         raise AssertionError(f"{doing} returned {code}")
 
+    def has_lasting_error(self) -> bool:
+        """After a call that was refused: whether later ones will be too."""
+        return False
+
     @abstractmethod
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
         """Run one step from `data` to a result of `nbytes`, and wait for it."""

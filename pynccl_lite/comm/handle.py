@@ -43,7 +43,7 @@ class Owner(Protocol):
 class Handle:
     def __init__(self, library: Library, gpu: Gpu, blocking: bool) -> None:
         self.cell = c_void_p()  # NCCL fills it in, perhaps late and from another thread
-        self.blocking = blocking and os.environ.get("NCCL_COMM_BLOCKING") != "0"
+        self.blocking = blocking
         self.owner: Owner | None = None
         self.freed = threading.Event()
         self._library = library

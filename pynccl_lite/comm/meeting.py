@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import os
 import socket
 import warnings
 from collections import defaultdict
@@ -17,6 +16,7 @@ from ..cluster.rendezvous import Card, Meeting
 from ..cluster.venue import Venue
 from ..errors import ArgumentError, ClosedError, Error, MismatchError, name_ranks
 from ..nccl import Library, UniqueId
+from ..nccl.settings import settings
 from . import nvtx
 from .device import HOST, open_gpu
 from .engine import Engine
@@ -49,9 +49,11 @@ def meet(
     key: bytes,
     seconds: float,
 ) -> Engine:
+    variables = {name: value.text for name, value in settings().items()}
+
     def agree(card: Card, decide: rendezvous.Decide) -> Meeting:
         card |= {"machine": _machine(), "check": str(options.check), "watch": str(options.watch)}
-        card |= {name: os.environ[name][:200] for name in PROTOCOL_VARIABLES if name in os.environ}
+        card |= {name: variables[name][:200] for name in PROTOCOL_VARIABLES if name in variables}
         deadline = Deadline(seconds)
         venue = find_venue(deadline) if size > 1 else None
         meeting = rendezvous.meet(venue, rank, size, card, decide, key, deadline)
@@ -70,7 +72,7 @@ def meet(
             with _starting(Health(meeting.name, rank, size, options, meeting)) as health:
                 return HostEngine(door, meeting.decision["doors"], health, health.deadline(seconds))
     library, gpu = _library_for(options), open_gpu(index)
-    card = {"engine": "nccl", "nccl": library.version, "gpu": gpu.uuid, "host id": os.environ.get("NCCL_HOSTID", "")}
+    card = {"engine": "nccl", "nccl": library.version, "gpu": gpu.uuid, "host id": variables.get("NCCL_HOSTID", "")}
     meeting = agree(card, functools.partial(_decide_for_nccl, library))
     with _starting(Health(meeting.name, rank, size, options, meeting)) as health:
         return NcclEngine.join(

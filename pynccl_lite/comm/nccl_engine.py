@@ -1,7 +1,6 @@
 """The engine for CUDA memory: one ncclComm_t."""
 
 import functools
-import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +11,7 @@ from ..cluster.deadline import Deadline
 from ..cuda import Gpu
 from ..errors import ArgumentError, CollectiveTimeoutError, Error
 from ..nccl import Config, Library, RedOp, Result, UniqueId, abi
+from ..nccl.settings import switch
 from . import memory
 from .engine import Aim, Engine, HealthOf, Launch, Work
 from .handle import Handle, in_thread
@@ -60,7 +60,7 @@ class NcclEngine(Engine):
     @classmethod
     def join(cls, library: Library, gpu: Gpu, uid: UniqueId, health: Health, deadline: Deadline) -> "NcclEngine":
         config = library.config(**health.options.config)
-        handle = Handle(library, gpu, blocking=config.blocking != 0)
+        handle = Handle(library, gpu, switch("NCCL_COMM_BLOCKING", config.blocking != 0))
 
         def create() -> None:
             code = library.ncclCommInitRankConfig(handle.cell, health.world_size, uid, health.rank, config)
@@ -89,7 +89,7 @@ class NcclEngine(Engine):
                 return None
             health = health_of(handle.ask("ncclCommUserRank"), handle.ask("ncclCommCount"))
             child = NcclEngine(self.library, self.gpu, handle, self._config, health)
-            if os.environ.get("NCCL_COMM_SPLIT_SHARE_RESOURCES", str(self._config.splitShare)) == "1":
+            if switch("NCCL_COMM_SPLIT_SHARE_RESOURCES", self._config.splitShare == 1):
                 child._kin = self._kin
                 self._kin.append(child)
             return child._warmed_up(deadline)
@@ -158,6 +158,14 @@ class NcclEngine(Engine):
 
     def settle(self, code: int, doing: str) -> None:
         self._handle.settle(code, doing, self.health.deadline())
+
+    def has_lasting_error(self) -> bool:
+        # A nonblocking communicator keeps any call's error, and returns it from all later ones.
+        try:
+            self._require_healthy()
+        except Error:
+            return True
+        return False
 
     def connections(self, steps: list[Step]) -> frozenset[Hashable]:
         # NCCL connects each peer, and each algorithm, on first use. Which algorithm depends on the size.

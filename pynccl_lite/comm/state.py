@@ -56,7 +56,8 @@ class State:
     def failed(self, error: BaseException) -> BaseException:
         """What to raise for an error past the checks, or an interrupt. The ranks may no longer be in step."""
         try:
-            if isinstance(error, NcclError) and error.code == Result.ncclInvalidArgument and self.failure is None:
+            refused = isinstance(error, NcclError) and error.code == Result.ncclInvalidArgument
+            if refused and self.failure is None and not self.engine.has_lasting_error():
                 return error
             if not isinstance(error, Error):
                 self.health.give_up(error)

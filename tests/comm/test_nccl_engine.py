@@ -204,6 +204,23 @@ def test_error_codes_come_back_as_nccl_errors(fake):
     assert fake.calls() == [START, ("ncclCommAbort", comm.handle), END]
 
 
+def test_invalid_argument_that_a_nonblocking_communicator_keeps_is_a_failure(fake):
+    comm, x = fake.comm(blocking=0), Array(X, (4,))
+    comm.all_reduce(x)
+    fake.set(FAKE_RESULT_ncclAllReduce=4, FAKE_ASYNC_ERROR=4)
+    assert pytest.raises(pl.NcclError, comm.all_reduce, x).value.code == 4
+    pytest.raises(pl.NcclError, comm.broadcast, x).match("the communicator has failed")
+
+
+def test_variable_that_makes_nccl_block_lets_a_stuck_init_be_aborted(fake):
+    fake.set(NCCL_COMM_BLOCKING=1, FAKE_STALL_INIT=1)
+    pytest.raises(pl.CollectiveTimeoutError, fake.comm, blocking=0, timeout=0.2)
+    deadline = time.monotonic() + 10
+    while "ncclCommAbort" not in fake.log.read_text():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def test_failed_call_in_a_group_still_ends_the_group(fake):
     comm = fake.comm()
     fake.set(FAKE_RESULT_ncclSend=5)

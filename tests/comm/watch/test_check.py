@@ -108,6 +108,17 @@ def test_rendezvous_warns_of_protocol_variables_and_refuses_other_options(comm):
             fresh(comm, **{keyword: comm.rank == 2})
 
 
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_protocol_variables_in_nccls_file_count(comm, tmp_path):
+    (file := tmp_path / f"{comm.rank}.conf").write_text("NCCL_PROTO=LL\nNCCL_ALGO=Ring\n")
+    own = {"NCCL_CONF_FILE": str(file)} if comm.rank else {"NCCL_ALGO": "Ring"}
+    with mock.patch.dict(os.environ, own), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fresh(comm).close()
+    assert [str(each.message) for each in caught] == ["NCCL_PROTO differs between ranks: unset on rank 0; LL on rank 1"]
+
+
 def test_ranks_with_different_nccl_are_refused(fake):
     from pynccl_lite.comm import meeting
 

@@ -246,6 +246,15 @@ def test_communicators_that_share_resources_fail_together(fake):
         assert ("failed" in repr(parent)) == bool(shared)
 
 
+def test_sharing_of_resources_may_be_set_in_nccls_file(fake, tmp_path):
+    fake.set(NCCL_CONF_FILE=tmp_path / "nccl.conf")
+    for shared in (0, 1):
+        (tmp_path / "nccl.conf").write_text(f"NCCL_COMM_SPLIT_SHARE_RESOURCES={shared}\n")
+        parent = fake.comm(split_share=1 - shared)
+        parent.split(0).abort()
+        assert ("failed" in repr(parent)) == bool(shared)
+
+
 def test_bare_id_refuses_what_needs_a_rendezvous(fake):
     pytest.raises(pl.ArgumentError, pl.Communicator, UID, 0, 2, check=True).match("over a rendezvous")
     comm = fake.comm()
