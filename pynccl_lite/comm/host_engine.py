@@ -26,6 +26,7 @@ _NAMES = {
     "ReduceScatter": "reduce_scatter",
     "AlltoAll": "all_to_all",
 }
+_OTHER_END = {"Send": "Recv", "Recv": "Send"}
 
 
 def _view(address: int, nbytes: int) -> memoryview:
@@ -36,8 +37,8 @@ _Everything = ctypes.c_ubyte * 2**48  # one type for every length: ctypes keeps 
 
 
 def _label(step: Step) -> str:
-    if step.name in ("Send", "Recv"):
-        return f"a send or recv of {step.count} bytes"
+    if step.name in _OTHER_END:
+        return f"{step.name.lower()} of {step.count} bytes"
     what = f"{step.count} bytes" if step.op is None else f"{step.count} {step.dtype.name} ({step.op.name})"
     root = "" if step.peer is None else f" with root {step.peer}"
     return f"{_NAMES.get(step.name, step.name.lower())} of {what}{root}"
@@ -91,7 +92,8 @@ class HostEngine(Engine):
                 if step.peer == engine.rank:
                     to_self[step.name].append((id(engine), data))
                 else:
-                    messages[step.name].append(Message(engine._links[step.peer], _label(step), data))
+                    counterpart = _label(step._replace(name=_OTHER_END[step.name]))
+                    messages[step.name].append(Message(engine._links[step.peer], _label(step), counterpart, data))
         sent, received = (sorted(queue, key=lambda entry: entry[0]) for queue in to_self.values())
         for (_, source), (_, target) in zip(sent, received, strict=True):
             target[:] = source
@@ -143,7 +145,7 @@ class HostEngine(Engine):
             incoming[self.rank][:] = outgoing[self.rank]
         label = _label(step)
         sends, receives = (
-            [Message(self._links[rank], label, data) for rank, data in parts.items() if rank != self.rank]
+            [Message(self._links[rank], label, label, data) for rank, data in parts.items() if rank != self.rank]
             for parts in (outgoing, incoming)
         )
         exchange(sends, receives, deadline)

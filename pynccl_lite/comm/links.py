@@ -24,7 +24,8 @@ class Link(NamedTuple):
 
 class Message(NamedTuple):
     link: Link
-    label: str  # what the two ends must agree they are doing; it implies the length
+    label: str  # what this end is doing; it implies the length
+    counterpart: str  # what the other end must be doing
     data: memoryview
 
 
@@ -114,7 +115,7 @@ def exchange(sends: Iterable[Message], receives: Iterable[Message], deadline: De
 
 
 def _send(link: Link, messages: list[Message]) -> Iterator[str]:
-    for _, label, data in messages:
+    for _, label, _, data in messages:
         header = memoryview(label.encode().ljust(_LABEL_BYTES))
         while header or data:
             try:
@@ -129,9 +130,9 @@ def _send(link: Link, messages: list[Message]) -> Iterator[str]:
 
 def _receive(link: Link, messages: list[Message]) -> Iterator[str]:
     header = bytearray(_LABEL_BYTES)
-    for _, label, data in messages:
+    for _, label, counterpart, data in messages:
         yield from _fill(link, label, memoryview(header))
-        if (theirs := header.decode(errors="replace").rstrip()) != label:
+        if (theirs := header.decode(errors="replace").rstrip()) != counterpart:
             raise MismatchError(f"this rank is in {label}, but rank {link.peer} is in {theirs}", [link.peer])
         yield from _fill(link, label, data)
 

@@ -185,6 +185,18 @@ def test_barrier_gives_up_and_the_communicator_stays_failed(comm):
 
 @pytest.mark.host
 @pytest.mark.sizes(2)
+def test_host_engine_tells_a_send_from_a_recv(comm):
+    with comm.split(0) as own:
+        if comm.rank == 0:
+            with pytest.raises(pl.MismatchError, match="is in recv of 8 bytes, but rank 1 is in send of 16 bytes"):
+                own.recv(np.ones(1), 1)
+        else:
+            own.send(np.ones(2), 0)
+        comm.barrier()
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
 def test_host_engine_names_a_peer_in_another_call_or_gone(comm):
     with comm.split(0) as own:
         with pytest.raises(
