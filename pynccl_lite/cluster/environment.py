@@ -49,7 +49,7 @@ def preset(name: str, job: Job | None = None) -> list[Setting]:
             Setting("NCCL_P2P_DISABLE", "1", "copies between GPUs hang where PCIe ACS or an IOMMU intercepts them"),
             Setting("NCCL_IB_DISABLE", "1", "sockets work where InfiniBand or RoCE is set up wrongly"),
             Setting("NCCL_NET_GDR_LEVEL", "LOC", "no GPUDirect: network cards do not touch GPU memory"),
-            Setting("NCCL_ALGO", "Ring", "the one algorithm that needs no special hardware"),
+            Setting("NCCL_ALGO", "Ring", "the one algorithm that every collective has, on any hardware"),
         ]
     raise ArgumentError(f"preset is {name!r}, expected one of {', '.join(PRESETS)}")
 

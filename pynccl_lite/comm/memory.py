@@ -11,7 +11,7 @@ from typing import Any
 
 from ..cuda import Gpu
 from ..errors import ArgumentError
-from ..nccl import Library
+from ..nccl import Library, abi
 from .plans import integer
 from .streams import torch_with_cuda
 
@@ -25,7 +25,7 @@ class _Block:
     """It lives as long as any array on it. The garbage collector may run in a capture, so it frees nothing itself."""
 
     def __init__(self, library: Library, gpu: Gpu, nbytes: int) -> None:
-        library.require(21901, "empty", ArgumentError)
+        library.require(abi.SIGNATURES["ncclMemAlloc"].since, "empty", ArgumentError)
         address = c_void_p()
         with gpu.entered():
             library.ncclMemAlloc(address, max(nbytes, 1))

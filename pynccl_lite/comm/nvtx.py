@@ -1,4 +1,4 @@
-"""NVTX ranges for profilers, through the array library: CUDA 13 ships no NVTX library to call."""
+"""NVTX ranges for profilers, through the array library: CUDA 13 has no libnvToolsExt to call."""
 
 import sys
 from collections.abc import Callable, Iterator
