@@ -32,7 +32,7 @@ class Dispatcher(State):
         try:
             if out is None and type(x) is self._tensor:  # the commonest calls, which are cheaper for being spelt out
                 key = planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
-            elif type(x) is type(out) is self._tensor:
+            elif type(x) is self._tensor and type(out) is self._tensor:
                 key = (
                     planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous(),
                     out.data_ptr(), out.dtype, out.shape, out.get_device(), out.is_contiguous(),  # type: ignore[union-attr]

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p, create_string_buffer
 
 from ..errors import Error
-from .driver import CAPTURE_IMPLICIT, INVALID_VALUE, NOT_READY, bare, call, create, uuid_of
+from .driver import CAPTURE_IMPLICIT, CAPTURED_EVENT, INVALID_VALUE, NOT_READY, bare, call, create, uuid_of
 
 PER_THREAD_STREAM = 2  # means another stream in each thread
 _COMPUTE_MAJOR = 75
 _NON_BLOCKING = 1
 _NO_TIMING = 2
 _RELAXED = 2
+_OF_A_CAPTURE = INVALID_VALUE, CAPTURED_EVENT  # drivers answer the first, and document the second
 
 
 class Gpu:
@@ -102,10 +103,10 @@ class Gpu:
 
     def reached(self, event: int) -> bool:
         """Also true of an event last recorded in a capture that has ended. Asked during that capture, it spoils it."""
-        return call("cuEventQuery", event, allow=(NOT_READY, INVALID_VALUE)) != NOT_READY
+        return call("cuEventQuery", event, allow=(NOT_READY, *_OF_A_CAPTURE)) != NOT_READY
 
     def was_captured(self, event: int) -> bool:
-        return call("cuEventQuery", event, allow=(NOT_READY, INVALID_VALUE)) == INVALID_VALUE
+        return call("cuEventQuery", event, allow=(NOT_READY, *_OF_A_CAPTURE)) in _OF_A_CAPTURE
 
     def destroy_event(self, event: int) -> None:
         call("cuEventDestroy_v2", event)
