@@ -45,6 +45,13 @@ def every_argument(comm, bad, good):
 def test_strided_views(comm, xp):
     square = xp.blank((4, 4))
     comm.all_reduce(square)  # a good call of the same shape must not open the way
+    comm.all_reduce(source := xp.blank((4, 4)), out=square)
+    comm.all_reduce(square, out=source)
+    if comm.rank == 0:
+        with refused("all_reduce: out has strides"):
+            comm.all_reduce(source, out=square.T)
+        with refused("all_reduce: x has strides"):
+            comm.all_reduce(square.T, out=source)
     views = square[:, 0], square.T, xp.module.broadcast_to(square[0], (4, 4)), OnlyDLPack(square.T)
     for view in views if comm.rank == 0 else ():
         for start, call in every_argument(comm, view, square):
