@@ -13,13 +13,15 @@ else
 INSTALL := '.[dev,hf,fp8,plot]' nvidia-nccl-cu13
 endif
 
+JOBS ?= 2
+
 .PHONY: bench test stress lint
 
 bench: $(SETUP)
 	$(PYTHON) -m pynccl_lite bench $(ARGS)
 
 test: $(SETUP)
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 # Too slow for CI. The fuzz tests run here too, unseeded and with many more examples.
 stress: $(SETUP)

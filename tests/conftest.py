@@ -20,6 +20,9 @@ from .pool import Pool
 
 os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_RAS_ENABLE"] = "0"
+os.environ.update(
+    OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1"
+)  # idle threads would spin on cores that ranks need
 for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "PYNCCL_LITE_TOKEN", *filter(of_the_job, os.environ)):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles the package anew
