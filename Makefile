@@ -36,5 +36,8 @@ lint: $(SETUP)
 
 .venv/.installed: setup.py constraints.txt
 	python3 -m venv .venv
+	@if [ "$(CUDA)" = cu12 ] && ! $(PYTHON) -c 'import torch; assert torch.version.cuda[:2] == "12"' 2>/dev/null; then \
+		echo "The driver is for CUDA 12, and torch's default build for CUDA 13."; \
+		echo "Install a CUDA 12 build of $$(cat constraints.txt) with .venv/bin/pip, and run make again."; exit 1; fi
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable $(INSTALL)
 	touch $@

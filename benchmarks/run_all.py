@@ -2,8 +2,8 @@
 
     python benchmarks/run_all.py OUT [--only NAME ...] [--tests]
 
-With several GPUs it measures what one cannot: bus bandwidth, and training over a real link. It needs the extras hf and
-plot, CuPy, nccl4py and a C compiler. A benchmark that fails is named at the end, and does not stop the others.
+With several GPUs it measures what one cannot: bus bandwidth, and training over a real link. docs/performance.md says
+what it needs. A benchmark that fails is named at the end, and does not stop the others.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 from pynccl_lite import cuda
 
 HERE = Path(__file__).resolve().parent
-SECONDS = 1800  # for each
+SECONDS = 3600  # for each
 
 
 def commands(out, gpus):
@@ -26,7 +26,7 @@ def commands(out, gpus):
         "doctor": (*ours, "doctor", "--json", out / "doctor.json"),
         "bandwidth": (*bench, "--json", out / "bandwidth.json", "--plot", out / "bandwidth.png"),
         "bandwidth-from-graphs": (*bench, "-G", 2, "--json", out / "bandwidth-from-graphs.json"),
-        "call-cost": (HERE / "call_cost.py", "--plot", out / "call-cost.png"),
+        "call-cost": (HERE / "call_cost.py", "--ranks", 1, max(2, gpus), "--plot", out / "call-cost.png"),
         "inference": (HERE / "inference.py",),
         "train-step": (HERE / "train_step.py", "--ranks", gpus),
         "zero-study": (*ours, "zero-study", *study, "--out", out / "zero-study"),
@@ -58,7 +58,7 @@ def main():
         parser.error("this machine shows no GPU; host_engine.py, start_up.py and explain_speed.py need none")
     options.out.mkdir(parents=True, exist_ok=True)
     known = commands(options.out, gpus)
-    names = options.only or [name for name in known if name != "tests" or options.tests]
+    names = dict.fromkeys([*(options.only or list(known)[:-1]), *["tests"] * options.tests])
     if failed := [name for name in names if not run(name, known[name], options.out)]:
         sys.exit(f"see {', '.join(str(options.out / f'{name}.txt') for name in failed)}")
 

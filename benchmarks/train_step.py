@@ -215,14 +215,14 @@ def measure(comm, folder, rounds):
     """Times, or without rounds, memory."""
     store = dist.FileStore(f"{folder}/store-{rounds}", comm.world_size)
     dist.init_process_group("nccl", store=store, rank=comm.rank, world_size=comm.world_size)
-    try:
-        if not rounds:
-            return [memory_costs(comm, size) for size in SIZES]
+    if rounds:
         depths = depth_costs(comm, rounds)
-        return [step_times(comm, size, rounds) for size in SIZES], depths
-    finally:
-        release()  # a graph keeps the process group from ending
-        dist.destroy_process_group()
+        result = [step_times(comm, size, rounds) for size in SIZES], depths
+    else:
+        result = [memory_costs(comm, size) for size in SIZES]
+    release()  # a graph keeps the process group from ending, and after an error the traceback holds some
+    dist.destroy_process_group()
+    return result
 
 
 def row(*cells):

@@ -53,14 +53,20 @@ class RunFolder:
                 pass  # some network file systems have no locks
             yield
 
-    def require_ours(self) -> None:
-        """A new run may not begin among files that it would change."""
+    def require_ours(self, resuming: bool) -> None:
+        """A run may not begin among files that it would change."""
         with suppress(OSError), self._resolved.open("rb") as file:
             if _HEADER.encode().startswith(file.read(len(_HEADER))):  # a kill may have cut it
                 return
-        for path in (self._resolved, self.metrics, self.path / "latest", *self.path.glob("checkpoints/step-*")):
+        checkpoints = () if resuming else (self.path / "latest", *self.path.glob("checkpoints/step-*"))
+        for path in (self._resolved, *[self.metrics] * (not (resuming and self._has_our_metrics())), *checkpoints):
             if os.path.lexists(path):
                 raise ArgumentError(f"{path} is another program's, and would be lost; choose another --output-dir")
+
+    def _has_our_metrics(self) -> bool:
+        with suppress(OSError), self.metrics.open("rb") as file:
+            return bool(re.match(rb'\{"step": \d+, "epoch": \d+, "loss": ', file.read(100)))
+        return False
 
     def has_evaluation(self, step: int) -> bool:
         with suppress(FileNotFoundError), self.metrics.open("rb") as file:
@@ -106,6 +112,8 @@ class RunFolder:
 
 def _remove(checkpoint: Path) -> None:
     """The manifest goes first, so that half of one is never taken for whole. What a user has put there stays."""
+    if checkpoint.is_symlink():  # to another run's
+        return checkpoint.unlink()
     (checkpoint / NAME).unlink(missing_ok=True)
     shutil.rmtree(checkpoint / TOKENIZER, ignore_errors=True)
     for path in checkpoint.iterdir():

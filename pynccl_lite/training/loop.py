@@ -75,8 +75,8 @@ class _Run:
     def _starting_point(self) -> Progress:
         # On one rank, since a corpus may be thousands of files.
         fresh = Progress(**self._first_does(lambda: Progress.at_the_start(self._config).model_dump()))
+        self._first_does(lambda: self._folder.require_ours(resuming=bool(self._saved)))
         if not self._saved:
-            self._first_does(self._folder.require_ours)
             return fresh
         progress, notes = self._loading(lambda path: resumed(path, fresh))
         for note in notes:
@@ -128,7 +128,7 @@ class _Run:
         progress, steps, config, stopped = self._progress, self._job.steps, self._config, False
         if self._owes_evaluation:
             self._evaluate()
-        if progress.step >= steps:
+        elif progress.step >= steps:
             self._first_does(lambda: self._folder.tidy(config.checkpoint.keep_last))
             remedy = "raise training.steps, or choose another --output-dir"
             self._display.say(f"nothing to do: {self._folder.path} has reached step {progress.step}; {remedy}")

@@ -16,7 +16,7 @@ from .data.batches import Position
 
 # With others, the position in the data or the weights would mean something else.
 _FIXED = re.compile(
-    r"model\.(name|tokenizer|pretrained|lora|kwargs\.(?!attn_implementation|cache_dir|local_files_only|.*drop))"
+    r"model\.(name|tokenizer|pretrained|lora|kwargs\.(?!attn_impl|.*cache|local_files|trust_remote|.*drop))"
     r"|optimizer\.name|training\.seed|data\.(train|seq_len|shuffle_window|.*_key)"
 )
 _SAMPLE_BYTES = 1 << 20
@@ -31,7 +31,7 @@ class Progress(BaseModel):
     position: Position = Position()
     scaler: dict[str, Any] = {}
     config: dict[str, Any]
-    files: list[tuple[int, int]]  # of each training file, the size and a checksum of the start
+    files: list[tuple[int, int]]  # of each training file, the size and a checksum of both ends
 
     @classmethod
     def at_the_start(cls, config: Config) -> "Progress":
@@ -40,7 +40,9 @@ class Progress(BaseModel):
 
 def _sample(path: str) -> tuple[int, int]:
     with open(path, "rb") as file:
-        return os.path.getsize(path), zlib.crc32(file.read(_SAMPLE_BYTES))
+        start, size = file.read(_SAMPLE_BYTES), file.seek(0, os.SEEK_END)
+        file.seek(max(len(start), size - _SAMPLE_BYTES))
+        return size, zlib.crc32(start + file.read(_SAMPLE_BYTES))
 
 
 def resumed(checkpoint: Path, fresh: Progress) -> tuple[Progress, list[str]]:

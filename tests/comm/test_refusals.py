@@ -44,8 +44,9 @@ def every_argument(comm, bad, good):
 
 def test_strided_views(comm, xp):
     square = xp.blank((4, 4))
+    comm.all_reduce(source := xp.blank((4, 4)))  # the first call of all is remembered in another form
     comm.all_reduce(square)  # a good call of the same shape must not open the way
-    comm.all_reduce(source := xp.blank((4, 4)), out=square)
+    comm.all_reduce(source, out=square)
     comm.all_reduce(square, out=source)
     if comm.rank == 0:
         with refused("all_reduce: out has strides"):

@@ -14,7 +14,7 @@ from ..programs import finish, python, start
 from ..training.runs import assert_alike, write_config
 from ..training.test_command import TRAIN, descendants, is_running, steps_made
 
-KILLS, STEPS, SECONDS_TO_END = 50, 600, 30
+KILLS, SECONDS_TO_END = 50, 30
 
 
 def ranks_of(pid):
@@ -45,12 +45,16 @@ def kill_a_rank(process, folder, chance):
 
 def test_50_kills_lose_no_checkpoint(tmp_path):
     model = {"kwargs": {"width": 64, "layers": 2, "heads": 2, "dropout": 0.1}}
-    sections = {"training": {"steps": STEPS}, "checkpoint": {"every": 2, "keep_last": 1}}
+    sections = {
+        "training": {"steps": 10**9},
+        "optimizer": {"decay_steps": 500},
+        "checkpoint": {"every": 2, "keep_last": 1},
+    }
     config = write_config(tmp_path, model=model, distributed={"spawn_method": None}, **sections)
     command, folder = (*TRAIN, "--config", config, "--ranks", 2, "--device", "cpu", "--output-dir"), tmp_path / "run"
     chance, saved, within_a_save = random.Random(0), 0, 0
     for kill in range(KILLS):
-        process = start(*command, folder)
+        process, left_before = start(*command, folder), set(folder.glob("checkpoints/*"))
         try:
             kill_a_rank(process, folder, chance)
         finally:
@@ -62,10 +66,11 @@ def test_50_kills_lose_no_checkpoint(tmp_path):
             step = int(manifest.parent.name.removeprefix("step-"))
             assert max([saved, *announced]) <= step <= steps_made(folder)
             pl.export_checkpoint(manifest.parent, tmp_path / f"{kill}.safetensors")  # which verifies it
-            saved, within_a_save = step, within_a_save + (len(os.listdir(folder / "checkpoints")) > 1)
+            left = set(folder.glob("checkpoints/*"))
+            saved, within_a_save = step, within_a_save + (len(left) > 1 and left != left_before)
         assert manifest or not (saved or announced)
-    assert within_a_save and saved < STEPS
+    assert within_a_save
     print(f"{within_a_save} kills came within a save; the last checkpoint was of step {saved}")
     for each in (folder, tmp_path / "whole"):
-        python(*command, each)
+        python(*command, each, "--set", f"training.steps={saved + 5}")
     assert_alike(folder, tmp_path / "whole", 0)

@@ -180,6 +180,12 @@ def test_flags_win_and_say_so(drafted):
     pytest.raises(pl.ArgumentError, drafted, strategy="zero4").match("expected one of ddp, zero1")
 
 
+def test_secrets_are_not_shown(drafted):
+    config = config_of(drafted(LEAST + "model: {kwargs: {token: s3cret, width: 8}}\nenv: {WANDB_API_KEY: s3cret}"))
+    assert "s3cret" not in str(config.shown()) and config.shown()["model"]["kwargs"]["width"] == 8
+    assert config.model.kwargs["token"] == config.variables["WANDB_API_KEY"] == "s3cret"
+
+
 def test_keys_that_do_nothing_here_are_named(drafted):
     draft = drafted(FULL + "  prefetch: post\n  cuda_graph: true\n  compile_cache_size_limit: 3")
     planned(draft)

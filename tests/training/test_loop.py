@@ -230,6 +230,13 @@ def test_other_peoples_files_stay(comm, tmp_path):
     (old / "notes.txt").touch()
     run(comm, tmp_path, **sections)
     assert os.listdir(old) == ["notes.txt"]
+    (branch := tmp_path / "branch/checkpoints").mkdir(parents=True)
+    (branch / "step-00000006").symlink_to(tmp_path / "run/checkpoints/step-00000006")
+    (theirs := branch.with_name("metrics.jsonl")).write_text("theirs")
+    pytest.raises(pl.ArgumentError, run, comm, tmp_path, "branch", **sections).match("is another program's")
+    theirs.unlink()
+    run(comm, tmp_path, "branch", training={"steps": 7}, **sections)
+    assert os.listdir(branch) == ["step-00000007"] and len(weights(tmp_path / "run")) == 5
 
 
 @pytest.mark.host

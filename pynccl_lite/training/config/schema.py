@@ -197,9 +197,10 @@ class Config(Section):
 
     def shown(self) -> dict[str, Any]:
         """For the screen and for files, so without secrets."""
-        secret = re.compile("(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
-        env = {name: "(hidden)" if secret.search(name) else value for name, value in self.env.items()}
-        return self.model_dump(mode="json") | {"env": env}
+        content = self.model_dump(mode="json")
+        for section in (content["env"], content["model"]["kwargs"]):
+            section |= {name: "(hidden)" for name in section if re.search("(?i)(TOKEN|KEY|SECRET|PASSWORD)$", name)}
+        return content
 
 
 def _presets(env: dict[str, str]) -> list[str]:
