@@ -5,6 +5,7 @@ torch and in NumPy or CuPy. A test that takes `ranks` runs here, and sends the r
 A test that takes `fake` runs in a process whose libcuda and libnccl only record what they are given.
 """
 
+import fcntl
 import functools
 import os
 
@@ -50,6 +51,17 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not cuda.device_count():
         pytest.skip("no GPU")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Tests in other processes wait while one that is marked `alone` has the GPU."""
+    with open(__file__) as gpu, open(fakes.__file__) as queue:
+        if item.get_closest_marker("gpu") and cuda.device_count():
+            fcntl.flock(queue, fcntl.LOCK_EX)  # or those that share the GPU would never all be done
+            fcntl.flock(gpu, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+            fcntl.flock(queue, fcntl.LOCK_UN)
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

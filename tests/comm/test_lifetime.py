@@ -136,6 +136,7 @@ def test_forked_ranks_and_children_that_just_end_are_no_failure(tmp_path):
 
 
 @pytest.mark.sizes(2)
+@pytest.mark.alone
 def test_cycles_leak_nothing(comm):
     on_gpu = comm.engine == "nccl"
     xp = __import__("cupy" if on_gpu else "numpy")

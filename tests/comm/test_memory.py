@@ -53,6 +53,7 @@ def test_shapes_dtypes_and_refusals(comm, xp):
 
 @pytest.mark.gpu
 @pytest.mark.sizes(1)
+@pytest.mark.alone
 def test_memory_outlives_its_communicator_and_work_in_flight_and_is_then_freed(comm, xp):
     import cupy
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import gzip
 import itertools
 import json
@@ -150,3 +151,29 @@ def test_the_reader_starts_as_asked_and_its_end_is_an_error():
         pytest.raises(pl.Error, next, items).match("reads the data has ended")
     with ahead(functools.partial(whereabouts, "stuck"), 2, "fork", 1) as items:
         pytest.raises(pl.Error, list, items).match("no data has been read for 1 s")
+
+
+def collecting():
+    yield gc.collect()
+
+
+@pytest.mark.sizes(1)
+def test_a_forked_reader_leaves_the_ranks_garbage_alone(comm):
+    import torch
+
+    gc.collect()
+    gc.disable()
+    try:
+        garbage = [torch.ones(1, device=comm.device)]
+        if garbage[0].is_cuda:
+            with pl.capture(comm) as graph:
+                comm.all_reduce(garbage[0])
+            garbage += [graph, torch.cuda.current_stream().record_event(), torch.ones(1).pin_memory().cuda()]
+            del graph
+        garbage += [garbage, *([] for _ in range(1000))]
+        del garbage
+        with ahead(collecting, 1, "fork", 60) as items:
+            found = next(items)
+        assert found < 1000 < gc.collect()
+    finally:
+        gc.enable()

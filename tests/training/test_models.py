@@ -10,6 +10,7 @@ from pynccl_lite.training.estimate import estimate
 from pynccl_lite.training.models import build, transformer
 
 from ..parallel.models import hugging_face
+from ..parallel.training import calls_of
 from .runs import EXAMPLES, assert_alike, column, job_for, run, weights
 
 
@@ -128,9 +129,10 @@ def test_an_encoder_is_refused(comm, tmp_path):
 def test_gemma_2_from_an_accelerate_file(comm, tmp_path):
     section = {"name": str(EXAMPLES / "tiny-gemma2"), "pretrained": False, "tokenizer": "bytes"}
     section["kwargs"] = {"attn_implementation": "eager"}
-    flags, before = {"accelerate_config": EXAMPLES / "accelerate.yaml"}, comm.history()[-1]["sequence"]
-    losses = column(run(comm, tmp_path, flags=flags, model=section))
-    gathers = [call for call in comm.history() if call["sequence"] > before and call["dtype"] == "bfloat16"]
+    comm.barrier()  # so that the record has a last call
+    with calls_of(comm) as calls:
+        losses = column(run(comm, tmp_path, flags={"accelerate_config": EXAMPLES / "accelerate.yaml"}, model=section))
+    gathers = [call for call in calls if call["dtype"] == "bfloat16"]
     assert losses[-1] < losses[0] - 1 and len(gathers) == 6 * (1 + 2 + 1)
     assert build(job_for(comm, tmp_path, model=section).plan.config, 256).model.config._attn_implementation == "eager"
     manifest = json.loads((tmp_path / "run/latest/manifest.json").read_text())

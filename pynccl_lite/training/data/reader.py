@@ -1,5 +1,6 @@
 """Reading ahead in another process, so that parsing and tokenizing take nothing from the steps."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -9,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from ...cluster.children import SIGNALS
@@ -26,20 +28,26 @@ def ahead(make: Callable[[], Iterator[Item]], count: int, method: str, timeout: 
     with ours:
         with theirs:
             process = context.Process(target=_serve, args=(make, count, theirs), name="data reader", daemon=True)
-            process.start()
+            gc.freeze()  # a forked child that collected this process's garbage would call CUDA, and crash
+            try:
+                process.start()
+            finally:
+                gc.unfreeze()
         try:
-            yield _received(ours, timeout)
+            yield _received(ours, process, timeout)
         finally:
             process.kill()
             process.join()
 
 
-def _received(pipe: Connection, timeout: float) -> Iterator[Any]:
+def _received(pipe: Connection, process: BaseProcess, timeout: float) -> Iterator[Any]:
     while pipe.poll(timeout):
         try:
             item = pipe.recv()
         except (EOFError, OSError):
-            raise Error("the process that reads the data has ended; the system may have run out of memory") from None
+            process.join(1)
+            hint = "; the system may have run out of memory" * (process.exitcode == -signal.SIGKILL)
+            raise Error(f"the process that reads the data has ended, with status {process.exitcode}{hint}") from None
         if isinstance(item, Error):
             raise item
         yield item

@@ -187,6 +187,7 @@ def test_watchdog_frees_a_program_that_waits_in_torch(comm, wait):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_backlog_of_stuck_calls_drains(comm):
     import cupy
 
