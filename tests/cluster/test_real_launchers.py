@@ -88,7 +88,7 @@ def test_slurm_with_and_without_srun_and_a_requeue(tmp_path):
         job=$(submit warned 80) && lines warned.log "starts at step 0" 2
         scancel --signal=USR2 $job
         until [ "$(squeue --noheader --format %t)" = PD ]; do sleep 0.2; done
-        scontrol update JobId=$job StartTime=now && gone
+        gone
 
         job=$(submit cancelled 9999) && lines cancelled.log "starts at step 0" 2
         scancel $job && gone
@@ -118,7 +118,6 @@ def test_train_saves_and_is_requeued(tmp_path):
         until grep -qs "step 1/" log; do sleep 0.05; done
         scancel --signal=USR2 $job
         until [ "$(squeue --noheader --format %t)" = PD ]; do sleep 0.2; done
-        scontrol update JobId=$job StartTime=now
         while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
     """
     run("bash", ROOT / "tests/cluster/one_node_slurm.sh", tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path)
