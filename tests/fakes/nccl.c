@@ -17,6 +17,7 @@ static ncclComm_t new_comm(int rank, int size) {
 /* While the variable is set, a call waits as NCCL does for a peer: until its communicator is aborted. */
 static void stall(const char *variable, ncclComm_t comm) {
   if (!setting(variable, 0)) return;
+  record("stalled", "");
   while (!comms[N(comm) - FIRST_HANDLE].aborted && setting(variable, 0)) usleep(1000);
   usleep(100000);
   record("ncclReturned", "");

@@ -173,9 +173,9 @@ def test_exit_status_tells_of_garbage_and_not_of_other_work(fake_libraries, work
 
 
 @pytest.mark.parametrize("stuck", [0, 1])
-def test_exit_hooks_of_c_are_skipped_only_while_nccl_is_still_busy(fake_libraries, stuck):
+def test_exit_hooks_of_c_are_skipped_only_while_nccl_is_still_busy(fake_libraries, tmp_path, stuck):
     program = f"""if True:
-        import ctypes, os, sys, threading, time, types
+        import ctypes, os, pathlib, sys, threading, types
         ctypes.CDLL({str(fake_libraries / "libcuda.so.1")!r})
         libc = ctypes.CDLL(None)
         libc.strdup.restype = ctypes.c_void_p
@@ -184,12 +184,15 @@ def test_exit_hooks_of_c_are_skipped_only_while_nccl_is_still_busy(fake_librarie
         comm = pl.Communicator(bytes(128), 0, 2, device=0)
         os.environ["FAKE_STALL"] = "{stuck}"
         x = types.SimpleNamespace(__cuda_array_interface__={interface(X, (4,)).__cuda_array_interface__})
-        threading.Thread(target=comm.recv, args=(x, 1), daemon=True).start()
-        time.sleep(0.2)
+        thread = threading.Thread(target=comm.recv, args=(x, 1), daemon=True)
+        thread.start()
+        while thread.is_alive() and "stalled" not in pathlib.Path(os.environ["FAKE_LOG"]).read_text():
+            thread.join(0.01)
         libc.puts(b"buffered")
         sys.exit(7)
     """
     variables = {"PYNCCL_LITE_NCCL_PATH": fake_libraries / "old.so", "CUDA_VISIBLE_DEVICES": 0}
+    variables["FAKE_LOG"] = tmp_path / "log"
     assert python("-c", program, env=variables, status=7).stdout == "buffered\n" + "hook\n" * (1 - stuck)
 
 
