@@ -80,6 +80,12 @@ def test_warning_is_found_after_an_info_line_whose_end_was_lost():
     assert [each.cause for each in explain_text((info("Using network IB") + FULL).replace("\n", " "))] == [ANSWER[0][0]]
 
 
+def test_line_with_an_info_message_in_it_is_quoted_as_it_stands(explain):
+    line = (info("Using network IB") + FULL).replace("\n", " ").strip()
+    [finding] = explain(info("Channel 00/02 : 0 1") * 40 + line + "\n").findings
+    assert [each.partition("0.log:")[2] for each in finding.evidence] == [f"41: {line}"]
+
+
 @pytest.mark.parametrize("piece", [b"x", CLOSED.encode()])
 def test_memory_and_evidence_are_bounded(explain, piece):
     packed = gzip.compress(piece * ((1 << 20) // len(piece)), 1) * 40 + gzip.compress(FULL.encode())

@@ -43,6 +43,15 @@ def _places(sign: Sign, block: Block) -> Iterator[int]:
         at = text.find(b"\n", match.start()) + 1 or len(text)
 
 
+def _with_info(text: bytes, at: int) -> int:
+    """Where a place is in the whole text, given where it is once the INFO messages are cut out."""
+    for message in _INFO.finditer(text):
+        if message.start() > at:
+            break
+        at += len(message[0])
+    return at
+
+
 class Search:
     """The first few lines of each file that hold each wording. It stops looking for one that it has enough of."""
 
@@ -62,7 +71,7 @@ class Search:
             if len(kept) < _KEPT and sign.phrase.encode() in block.text:
                 source = block if sign.info else without_info()
                 for at in itertools.islice(_places(sign, source), _KEPT - len(kept)):
-                    kept += source.quote(at, sign.below)
+                    kept += block.quote(at if sign.info else _with_info(block.text, at), sign.below)
         for sign, seen in self.distinct.items():
             if sign.phrase in phrases and len(seen) < _DISTINCT:
                 found = dict.fromkeys(_compiled(sign).findall(block.text))
