@@ -17,6 +17,7 @@ import timeit
 from pathlib import Path
 
 import pynccl_lite as pl
+from pynccl_lite.comm.internal import nccl_info
 
 ELEMENTS = 256  # of float32: 1 KiB
 OURS, OURS_APART, PREPARED = "comm.all_reduce(x)", "comm.all_reduce(x, out=y)", "prepared()"
@@ -77,7 +78,7 @@ def bare_calls(comm, folder, pointer):
     library.ncclCommInitRank(handle, comm.world_size, pl.nccl.UniqueId.from_bytes(uid), comm.rank)
     loop, function = ctypes.CDLL(str(folder / "loop.so")).loop, library.bare("ncclAllReduce")
     x, count = ctypes.c_void_p.from_param(pointer), ctypes.c_size_t.from_param(ELEMENTS)
-    own, gpu = ctypes.c_void_p.from_param(handle.value), comm._engine.gpu
+    own, gpu = ctypes.c_void_p.from_param(handle.value), nccl_info(comm).gpu
     with gpu.entered():
         event = gpu.new_event()
     return {

@@ -9,9 +9,9 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from pynccl_lite.cluster import rendezvous
 from pynccl_lite.cluster.address import LOOPBACK, Address, listen
 from pynccl_lite.cluster.deadline import Deadline
+from pynccl_lite.cluster.rendezvous import handshake
 
 
 def import_milliseconds(statement):
@@ -26,7 +26,7 @@ def meeting_seconds(ranks):
 
     def meet(rank):
         venue = address if rank else listener
-        rendezvous.meet(venue, rank, ranks, card, lambda _: {"id": "0" * 256}, b"", deadline).close()
+        handshake.meet(venue, rank, ranks, card, lambda _: {"id": "0" * 256}, b"", deadline).close()
 
     with ThreadPoolExecutor(ranks) as threads:
         list(threads.map(meet, range(ranks)))

@@ -51,7 +51,7 @@ class Rank:
 
 def _be_rank(function, rank, port, pipe, args):
     os.environ.update(RANK=str(rank.number), WORLD_SIZE=str(rank.size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    importlib.import_module("pynccl_lite.comm.host_engine")
+    importlib.import_module("pynccl_lite.comm.backends.host.backend")
     if rank.device == "cuda":
         rank.xp.cuda.Device(0 if rank.where["share_gpu"] else rank.number).use()
         rank.xp.zeros(1)

@@ -4,13 +4,12 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..comm import Communicator, capture, prepared
-from ..comm.arithmetic import DTYPES
+from ..comm import Communicator, capture, internal
+from ..comm.arrays.dtypes import DTYPES
 from ..nccl import DataType
 from . import values
 from .collectives import Case, Collective
@@ -55,14 +54,10 @@ class Trial:
 
     def _prepared(self, index: int) -> list[Callable[[], object]]:
         x, out = (self._memory.typed(block, self._dtype) for block in self._blocks(index))
-        calls = [
-            prepared.collect(self._comm._dispatcher, getattr(self._comm, name), *args, **kwargs)
-            for name, args, kwargs in self._collective.calls(self.case, x, out)
-        ]
+        calls = self._collective.calls(self.case, x, out)
         if self._in_place and not self._collective.works_in_place:
-            # The result is garbage, so the communicator refuses this. Aim the checked calls at one buffer.
-            calls = [replace(call, work=call.work._replace(src=calls[-1].work.dst)) for call in calls]
-        return [prepared.repeatable(call) for call in calls]
+            return internal.prepare_over_one_buffer(self._comm, calls)
+        return [self._comm.prepare(name, *args, **kwargs) for name, args, kwargs in calls]
 
     def loop(self, iters: int, agg_iters: int = 1) -> Callable[[], None]:
         """A function that enqueues `iters` groups of `agg_iters` operations."""

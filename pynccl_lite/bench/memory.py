@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..comm import Communicator
-from ..comm.arithmetic import DTYPES
+from ..comm.arrays.dtypes import DTYPES
 from ..errors import ArgumentError
 from ..nccl import DataType
 

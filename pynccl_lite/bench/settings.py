@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from ..cluster.placement import Placement
+from ..cluster.launch.placement import Placement
 from ..errors import ArgumentError
 from ..nccl import DataType, RedOp
 from .collectives import COLLECTIVES

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..comm import Communicator
-from ..comm.arithmetic import DTYPES
-from ..comm.nccl_engine import NcclEngine
+from ..comm.arrays.dtypes import DTYPES
+from ..comm.internal import NcclInfo, nccl_info
 from ..errors import ArgumentError, Error
 from ..nccl import DataType, abi
 from . import table
@@ -30,8 +30,8 @@ def sweep(comm: Communicator, settings: Settings) -> Report:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
                 raise Error("the output was closed") from None
 
-    engine = comm._engine if isinstance(comm._engine, NcclEngine) else None
-    devices = comm.all_gather_json(_describe(comm, engine))
+    nccl = nccl_info(comm)
+    devices = comm.all_gather_json(_describe(comm, nccl))
     room = min(device.pop("room") for device in devices) // settings.agg_iters
     gpus = {device.pop("uuid") for device in devices}
     notes = []
@@ -40,10 +40,10 @@ def sweep(comm: Communicator, settings: Settings) -> Report:
     if settings.sizes.last > room:
         notes.append(f"Reducing maxBytes to {room}, which fits in memory")
         settings = replace(settings, sizes=replace(settings.sizes, last=room))
-    if engine and len(settings.dtypes) > 1 and not all(comm.all_gather_json(engine.reduces_float8)):
+    if nccl and len(settings.dtypes) > 1 and not all(comm.all_gather_json(nccl.reduces_float8)):
         notes.append("Leaving out the float8 types, which this NCCL or GPU cannot reduce")
         settings = replace(settings, dtypes=[dtype for dtype in settings.dtypes if dtype not in abi.FLOAT8])
-    report = Report(settings, devices, engine.library.version_code if engine else None, len(gpus) < len(devices), notes)
+    report = Report(settings, devices, nccl.library.version_code if nccl else None, len(gpus) < len(devices), notes)
     memory = Memory(comm, settings.array, slot_bytes(settings.sizes.last) * settings.agg_iters, settings.register)
     for name in settings.collectives:
         section = Section(name, settings.pass_mark)
@@ -85,16 +85,16 @@ def _rows(comm: Communicator, settings: Settings, memory: Memory, name: str) -> 
                 yield Row(apart.nbytes, apart.case.count, TYPE_NAMES[dtype], op, root, timing(apart), timing(in_place))
 
 
-def _describe(comm: Communicator, engine: NcclEngine | None) -> dict[str, Any]:
+def _describe(comm: Communicator, nccl: NcclInfo | None) -> dict[str, Any]:
     """This rank under nccl-tests' keys, with its device's identity and the most that one buffer may take."""
     host = socket.gethostname()
     rank = {"rank": comm.rank, "group": 0, "pid": os.getpid(), "hostname": host}
-    if engine is None:
+    if nccl is None:
         # Two buffers, and as much again for the parts that a reduction receives.
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (6 * comm.world_size)
         info = f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
         return rank | {"device": -1, "device_hex": "", "device_info": info, "uuid": str(comm.rank), "room": room}
-    gpu = engine.gpu
+    gpu = nccl.gpu
     sharing = comm.all_gather_json(gpu.uuid).count(gpu.uuid)
     with gpu.entered():
         room = gpu.free_and_total_bytes()[0] // (3 * sharing)

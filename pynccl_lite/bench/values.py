@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..comm.arithmetic import DTYPES
+from ..comm.arrays.dtypes import DTYPES
 from ..nccl import DataType
 from .collectives import REDUCED
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from ..cluster.processes import RankException
+from ..cluster.launch.spawn import RankException
 from ..errors import ArgumentError, Error
 from .bench import bench
 from .doctor import doctor

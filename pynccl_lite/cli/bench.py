@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cluster.deadline import DEFAULT_TIMEOUT
+from ..timing import DEFAULT_TIMEOUT
 
 
 def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
@@ -84,7 +84,7 @@ def bench(
 ) -> None:
     """Measure bus bandwidth, with the flags and the table of nccl-tests."""
     from ..bench import Files, Settings, Sizes, run
-    from ..cluster.placement import choose_ranks
+    from ..cluster.launch.placement import choose_ranks
 
     placement = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
     settings = Settings.from_flags(

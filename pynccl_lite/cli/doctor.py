@@ -26,7 +26,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Check this machine's GPUs, libraries and settings, and run a real communication test."""
-    from ..cluster.placement import check_device_flags
+    from ..cluster.launch.placement import check_device_flags
     from ..diagnostics.doctor import Examination
 
     if terminate is not None:

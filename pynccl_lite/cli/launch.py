@@ -26,8 +26,9 @@ def launch(
     json: Annotated[Path | None, typer.Option(help="Write each rank's exit status to this file.")] = None,
 ) -> None:
     """Start a script's ranks on this machine. Under torchrun, srun or mpirun, run it as this rank of that job."""
-    from ..cluster import environment, launcher
-    from ..cluster.placement import choose_ranks
+    from ..cluster import environment
+    from ..cluster.launch import launcher
+    from ..cluster.launch.placement import choose_ranks
 
     if not (module or os.path.exists(script)):
         raise ArgumentError(f"the script {script!r} does not exist")

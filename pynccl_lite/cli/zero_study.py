@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ..cluster.deadline import DEFAULT_TIMEOUT
 from ..errors import ArgumentError
+from ..timing import DEFAULT_TIMEOUT
 from .options import DeviceOption, ShareGpuOption, json_writer
 
 _MOST_PARAMETERS = 1e18
@@ -40,7 +40,7 @@ def zero_study(
 ) -> None:
     """Measure and check the memory, traffic and time of each ZeRO stage, side by side."""
     from ..bench import zero
-    from ..cluster.placement import choose_ranks
+    from ..cluster.launch.placement import choose_ranks
 
     if estimate is not None:
         of_a_run = {"out": out, "device": device, "width": width, "cycles": cycles, "warmup": warmup}

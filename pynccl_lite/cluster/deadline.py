@@ -5,10 +5,8 @@ import time
 from collections.abc import Callable
 from numbers import Real
 
+from .. import timing
 from ..errors import ArgumentError
-
-DEFAULT_TIMEOUT = 600.0
-_ALARM_SECONDS = 0.1
 
 
 def checked_timeout(seconds: object) -> float:
@@ -38,7 +36,7 @@ class Deadline:
 
     def nap(self, at_most: float = 1e6) -> float:
         """How long to block before looking at `passed` again."""
-        return self.left(min(at_most, _ALARM_SECONDS) if self.alarm else at_most)
+        return self.left(min(at_most, timing.CANCEL_POLL) if self.alarm else at_most)
 
     def wait(self, event: threading.Event) -> bool:
         while not event.wait(self.nap()):

@@ -6,7 +6,7 @@ A call passes through `arrays` (pointer and layout), `plans` (checks, and the st
 """
 
 from .communicator import Communicator, unique_id
-from .graphs import Graph, capture
+from .graphs.capture import Graph, capture
 from .mesh import Mesh
 from .metrics import reduce_metrics
 from .preemption import Preemption

@@ -11,19 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from .. import cuda
-from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline, checked_timeout
+from ..cluster.deadline import Deadline, checked_timeout
 from ..errors import ArgumentError, Error
 from ..nccl import Library, UniqueId
-from . import groups, meeting, plans, prepared
-from .arrays import Array
-from .device import Device, choose_device, device_at, spell_device
-from .dispatch import Dispatcher
-from .engine import Engine
-from .lifetime import Lifetime
+from ..timing import DEFAULT_TIMEOUT
+from . import bootstrap
+from .arguments import checked_rank, checked_rank_and_size, integer
+from .arrays.device import Device, choose_device, device_at, spell_device
+from .arrays.layout import Array
+from .backends.base import Backend
+from .backends.steps import BARRIER
+from .fault.flight_recorder import OpInfo
+from .ops import groups, plans, prepared
+from .ops.dispatch import Dispatcher
+from .ops.reductions import reduce_op_name
 from .options import OnFailure, checked_options
 from .registration import Registration
-from .steps import BARRIER, op_name
-from .watch.record import About
+from .shutdown import Lifetime
 
 Sizes = Sequence[int] | None
 
@@ -40,12 +44,6 @@ _keys = map(str, itertools.count())
 def unique_id() -> bytes:
     """128 bytes that name one new communicator: make them on one rank, and hand them to the others."""
     return Library().unique_id()
-
-
-def checked_place(rank: object, world_size: object) -> tuple[int, int]:
-    if not 0 < (size := plans.integer(world_size)) < 2**31:
-        raise ArgumentError(f"world_size is {world_size!r}, expected a positive integer")
-    return plans.checked_rank("rank", rank, size), size
 
 
 class Communicator:
@@ -68,21 +66,21 @@ class Communicator:
     ) -> None:  # fmt: skip
         """Join through NCCL alone, with no rendezvous: the peers need not be pynccl_lite programs."""
         uid, options = UniqueId.from_bytes(unique_id), checked_options(timeout, check, on_failure, watch, nvtx, config)
-        rank, world_size = checked_place(rank, world_size)
+        rank, world_size = checked_rank_and_size(rank, world_size)
         if check:
             raise ArgumentError("check is True, but ranks compare calls over a rendezvous; use connect or init")
         if spell_device(device) == "cpu" or (device is None and not cuda.device_count()):
             raise ArgumentError("a unique id needs a GPU, and there is none in use; on the CPU use connect or init")
         index = choose_device(device, preferred=rank, keep_current=True)
-        self._adopt(meeting.join(uid, rank, world_size, index, options))
+        self._adopt(bootstrap.join(uid, rank, world_size, index, options))
 
     @classmethod
-    def _over(cls, engine: Engine) -> "Communicator":
+    def _over(cls, engine: Backend) -> "Communicator":
         comm = cls.__new__(cls)
         comm._adopt(engine)
         return comm
 
-    def _adopt(self, engine: Engine) -> None:
+    def _adopt(self, engine: Backend) -> None:
         self.rank, self.world_size, self.engine = engine.rank, engine.world_size, engine.name
         self.device = device_at(engine.device)
         self._engine = engine
@@ -112,13 +110,13 @@ class Communicator:
 
     def all_reduce(self, x: Array, *, op: object = "sum", out: Array | None = None, stream: Any = None) -> Array:
         """Reduce x over all ranks: in place, unless `out` is given."""
-        return self._dispatcher.run(plans.all_reduce, x, out, op if type(op) is str else op_name(op), stream)
+        return self._dispatcher.run(plans.all_reduce, x, out, op if type(op) is str else reduce_op_name(op), stream)
 
     def reduce(
         self, x: Array, root: int = 0, *, op: object = "sum", out: Array | None = None, stream: Any = None
     ) -> Array | None:
         """Like `all_reduce` on the root. Elsewhere it writes nothing and returns None."""
-        return self._dispatcher.run(plans.reduce, x, out, (root, op if type(op) is str else op_name(op)), stream)
+        return self._dispatcher.run(plans.reduce, x, out, (root, op if type(op) is str else reduce_op_name(op)), stream)
 
     def broadcast(self, x: Array, root: int = 0, *, out: Array | None = None, stream: Any = None) -> Array:
         """Copy the root's x into every rank's x, or into its `out`."""
@@ -139,7 +137,7 @@ class Communicator:
         self, x: Array, *, op: object = "sum", out: Array | None = None, sizes: Sizes = None, stream: Any = None
     ) -> Array:
         """Reduce x, and give each rank its rows: (n * k, ...) gives (k, ...)."""
-        options = op if type(op) is str else op_name(op), sizes if sizes is None else _frozen(sizes)
+        options = op if type(op) is str else reduce_op_name(op), sizes if sizes is None else _frozen(sizes)
         return self._dispatcher.run(plans.reduce_scatter, x, out, options, stream)
 
     def scatter(
@@ -206,30 +204,30 @@ class Communicator:
 
     def barrier(self, timeout: float | None = None) -> None:
         """Return when every rank has called it, and has finished what `synchronize` waits for."""
-        with self._dispatcher.waiting("barrier", About("barrier"), self._deadline(timeout)) as deadline:
+        with self._dispatcher.waiting("barrier", OpInfo("barrier"), self._deadline(timeout)) as deadline:
             self._engine.run_on_bytes(BARRIER, bytes(4), 4, deadline)
 
     def all_gather_json(self, value: object) -> list[Any]:
         """Every rank's value, in rank order, after a trip through JSON."""
         data = _encoded(value, "all_gather_json")
-        with self._dispatcher.waiting("all_gather_json", About("all_gather_json")):
+        with self._dispatcher.waiting("all_gather_json", OpInfo("all_gather_json")):
             return [json.loads(part) for part in self._engine.all_gather_bytes(data)]
 
     def broadcast_json(self, value: object, root: int = 0) -> Any:
         """The root's value, after a trip through JSON."""
-        root = plans.checked_rank("broadcast_json: root", root, self.world_size)
+        root = checked_rank("broadcast_json: root", root, self.world_size)
         data = _encoded(value, "broadcast_json") if self.rank == root else b""
-        with self._dispatcher.waiting("broadcast_json", About("broadcast_json", root=root)):
+        with self._dispatcher.waiting("broadcast_json", OpInfo("broadcast_json", root=root)):
             return json.loads(self._engine.broadcast_bytes(data, root))
 
     def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
         """A new communicator for each color, ordered by key, then rank. Every rank calls it; None gets None."""
-        if color is not None and not 0 <= plans.integer(color) < 2**31:
+        if color is not None and not 0 <= integer(color) < 2**31:
             raise ArgumentError(f"split: color is {color!r}, expected None or an integer from 0 to 2**31 - 1")
         if key is not None and not (isinstance(key, numbers.Integral) and abs(key) < 2**31):
             raise ArgumentError(f"split: key is {key!r}, expected None or a 32-bit integer")
-        with self._dispatcher.waiting("split", About("split")):
-            engine = meeting.split(
+        with self._dispatcher.waiting("split", OpInfo("split")):
+            engine = bootstrap.split(
                 self._engine, None if color is None else int(color), int(self.rank if key is None else key)
             )
         return None if engine is None else Communicator._over(engine)
@@ -267,7 +265,7 @@ class Communicator:
     def recover(self, timeout: float | None = None) -> "Communicator":
         """End this communicator, and return a new one of the ranks that call this, renumbered in order."""
         seconds = self._engine.health.options.timeout if timeout is None else checked_timeout(timeout)
-        return Communicator._over(meeting.recover(self._dispatcher, self._lifetime, seconds))
+        return Communicator._over(bootstrap.recover(self._dispatcher, self._lifetime, seconds))
 
     def close(self) -> None:
         """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing."""

@@ -4,9 +4,10 @@ import itertools
 import math
 from contextlib import ExitStack
 
-from ..errors import ArgumentError, MismatchError
+from ..errors import ArgumentError
+from . import agreement
+from .arguments import integer
 from .communicator import Communicator
-from .plans import integer
 
 # Outermost first, so that the ranks that talk most are neighbours, and likely on one machine.
 _GRID = ("pp", "dp_replicate", "dp_shard", "tp")
@@ -24,7 +25,10 @@ class Mesh:
         if not isinstance(comm, Communicator):
             raise ArgumentError(f"Mesh: comm is {comm!r}, expected a Communicator")
         self.comm = comm
-        self.shape = _agreed_shape(comm, dict(zip(_GRID, (pp, dp_replicate, dp_shard, tp), strict=True)))
+        sizes = {"pp": pp, "dp_replicate": dp_replicate, "dp_shard": dp_shard, "tp": tp}
+        with agreement.local_checks(comm, "Mesh"):
+            self.shape = resolved_shape(sizes, comm.world_size)
+        agreement.require_same(comm, "Mesh", str(self.shape))
         self._members = {axis: self._line_through(comm.rank, spanned) for axis, spanned in _AXES.items()}
         self.dp_rank, self.dp_size = self._members["dp"].index(comm.rank), len(self._members["dp"])
         # Axes of the same ranks share a communicator: each costs sockets, threads and GPU memory.
@@ -70,29 +74,15 @@ class Mesh:
         self._made.__exit__(*exception)  # type: ignore[arg-type]
 
 
-def _agreed_shape(comm: Communicator, sizes: dict[str, int]) -> dict[str, int]:
-    """A rank whose sizes are wrong still takes part, so that the others are not left waiting."""
-    try:
-        shape = resolved_shape(sizes, comm.world_size)
-    except ArgumentError:
-        comm.all_gather_json(None)
-        raise
-    shapes = comm.all_gather_json(shape)
-    if odd := [rank for rank, other in enumerate(shapes) if other != shape]:
-        theirs = shapes[odd[0]] or "sizes that were refused"
-        raise MismatchError(f"Mesh: rank {odd[0]} has {theirs}, but rank {comm.rank} has {shape}", odd)
-    return shape
-
-
 def resolved_shape(sizes: dict[str, int], world_size: int) -> dict[str, int]:
     for name, size in sizes.items():
         if integer(size) < 1 and not (isinstance(size, int) and size == -1):
-            raise ArgumentError(f"Mesh: {name} is {size!r}, expected a positive integer or -1")
+            raise ArgumentError(f"{name} is {size!r}, expected a positive integer or -1")
     given = {name: int(size) for name, size in sizes.items() if size != -1}
     rest, product = [name for name in sizes if name not in given], math.prod(given.values())
     if len(rest) > 1:
-        raise ArgumentError(f"Mesh: {' and '.join(rest)} are -1, expected one at most (dp_shard is -1 by default)")
+        raise ArgumentError(f"{' and '.join(rest)} are -1, expected one at most (dp_shard is -1 by default)")
     if world_size % product if rest else world_size != product:
         arithmetic = f"{' x '.join(given)} = {' x '.join(map(str, given.values()))} = {product}"
-        raise ArgumentError(f"Mesh: {arithmetic}, expected {'a divisor of ' * len(rest)}{world_size}, the world size")
+        raise ArgumentError(f"{arithmetic}, expected {'a divisor of ' * len(rest)}{world_size}, the world size")
     return {name: given.get(name, world_size // product) for name in sizes}

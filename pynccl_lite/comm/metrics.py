@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import ArgumentError, MismatchError, name_ranks
+from .backends.steps import Step
 from .communicator import Communicator
-from .steps import Step
-from .watch.record import About
+from .fault.flight_recorder import OpInfo
 
 _OPS: dict[str, Callable[[Sequence[float]], float]] = {
     "mean": lambda values: sum(values) / len(values),
@@ -30,7 +30,7 @@ def reduce_metrics(metrics: Any, comm: Communicator, op: str = "mean") -> Any:
     # The names travel as a checksum, so that a loss is never averaged with an accuracy.
     layout = struct.Struct(f"<8s{len(own)}d")
     data = layout.pack(hashlib.sha256(repr([op, *own]).encode()).digest(), *own.values())
-    about = About("reduce_metrics", len(own), "float64", len(data), op)
+    about = OpInfo("reduce_metrics", len(own), "float64", len(data), op)
     with comm._dispatcher.waiting("reduce_metrics", about) as deadline:
         packed = comm._engine.run_on_bytes(Step("AllGather", len(data)), data, len(data) * comm.world_size, deadline)
     checksums, *columns = zip(*layout.iter_unpack(packed), strict=True)

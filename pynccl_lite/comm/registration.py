@@ -3,12 +3,12 @@
 from typing import Any
 
 from ..errors import ArgumentError
-from . import memory
-from .calls import buffer_on, read_argument
-from .device import HOST
-from .lifetime import Lifetime
-from .state import State
-from .watch.record import About
+from .arrays.device import HOST
+from .backends.nccl import memory
+from .fault.flight_recorder import OpInfo
+from .ops.calls import buffer_on, read_argument
+from .ops.state import State
+from .shutdown import Lifetime
 
 
 class Registration:
@@ -31,7 +31,7 @@ class Registration:
         self._state = state
         self._lifetime = lifetime
         self._range = address, address + buffer.nbytes
-        about = About("register", buffer.size, buffer.dtype, buffer.nbytes) if symmetric else None
+        about = OpInfo("register", buffer.size, buffer.dtype, buffer.nbytes) if symmetric else None
         with state.waiting("register", about):
             self._key: object = engine.register(x, address, buffer.nbytes, symmetric)
 

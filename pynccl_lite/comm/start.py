@@ -5,18 +5,20 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..cluster import wire
 from ..cluster.address import LOOPBACK, Address, listen, parse_address
-from ..cluster.deadline import DEFAULT_TIMEOUT, Deadline
+from ..cluster.deadline import Deadline
 from ..cluster.environment import on_loopback, sharing_a_gpu
 from ..cluster.job import detect
-from ..cluster.placement import Placement
-from ..cluster.processes import pickled, run_ranks
-from ..cluster.venue import Venue, venue_at, venue_of
+from ..cluster.launch.placement import Placement
+from ..cluster.launch.spawn import pickled, run_ranks
+from ..cluster.rendezvous import framing
+from ..cluster.rendezvous.endpoint import Endpoint, endpoint_at, endpoint_of
 from ..errors import ArgumentError
-from .communicator import Communicator, checked_place
-from .device import HOST, choose_device, open_gpu, spell_device
-from .meeting import meet
+from ..timing import DEFAULT_TIMEOUT
+from .arguments import checked_rank_and_size
+from .arrays.device import HOST, choose_device, open_gpu, spell_device
+from .bootstrap import meet
+from .communicator import Communicator
 from .options import OnFailure, Options, checked_options
 
 Result = TypeVar("Result")
@@ -39,7 +41,7 @@ def init(
     """
     job, options = detect(), checked_options(timeout, check, on_failure, watch, nvtx, config)
     index = _take_device(device, job.rank, job.local_rank, share_gpu)
-    return _meet(functools.partial(venue_of, job), job.rank, job.world_size, index, options)
+    return _meet(functools.partial(endpoint_of, job), job.rank, job.world_size, index, options)
 
 
 def connect(
@@ -57,9 +59,9 @@ def connect(
 ) -> Communicator:
     """Meet the other ranks at "host:port", where rank 0 listens. A process may do this many times."""
     where, options = parse_address(address), checked_options(timeout, check, on_failure, watch, nvtx, config)
-    rank, world_size = checked_place(rank, world_size)
+    rank, world_size = checked_rank_and_size(rank, world_size)
     index = choose_device(device, preferred=rank, keep_current=True)
-    return _meet(lambda _: venue_at(where, rank), rank, world_size, index, options)
+    return _meet(lambda _: endpoint_at(where, rank), rank, world_size, index, options)
 
 
 def spawn(
@@ -80,12 +82,12 @@ def spawn(
 
     The first rank to fail ends the others, and its error is raised here.
     """
-    _, world_size = checked_place(0, world_size)
+    _, world_size = checked_rank_and_size(0, world_size)
     if not callable(fn) or not isinstance(args, tuple | list):
         raise ArgumentError(f"spawn: got {fn!r} and args={args!r}, expected a function and a tuple")
     options = checked_options(timeout, check, on_failure, watch, nvtx, config)
     pickled(on_failure)
-    token = os.environ.get(wire.TOKEN_VARIABLE) or os.urandom(32).hex()
+    token = os.environ.get(framing.TOKEN_VARIABLE) or os.urandom(32).hex()
     shared = (
         world_size,
         token,
@@ -94,7 +96,7 @@ def spawn(
         share_gpu,
     )
     with listen(Address(LOOPBACK, 0)) as listener:
-        venues: list[Venue] = [listener, *[Address(*listener.getsockname())] * (world_size - 1)]
+        venues: list[Endpoint] = [listener, *[Address(*listener.getsockname())] * (world_size - 1)]
         entrances = [functools.partial(_enter_spawned, venue, rank, *shared) for rank, venue in enumerate(venues)]
         return run_ranks(fn, args, entrances)
 
@@ -109,9 +111,9 @@ def start_or_join(place: Placement, function: Callable[..., Result], *args: obje
 
 
 def _enter_spawned(
-    venue: Venue, rank: int, world_size: int, token: str, device: str | None, options: Options, share_gpu: bool
+    venue: Endpoint, rank: int, world_size: int, token: str, device: str | None, options: Options, share_gpu: bool
 ) -> Communicator:
-    os.environ[wire.TOKEN_VARIABLE] = token
+    os.environ[framing.TOKEN_VARIABLE] = token
     os.environ.update(on_loopback())
     return _meet(lambda _: venue, rank, world_size, _take_device(device, rank, rank, share_gpu), options)
 
@@ -134,5 +136,7 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: bool) ->
     return index
 
 
-def _meet(find_venue: Callable[[Deadline], Venue], rank: int, size: int, index: int, options: Options) -> Communicator:
-    return Communicator._over(meet(find_venue, rank, size, index, options, wire.token(), options.timeout))
+def _meet(
+    find_venue: Callable[[Deadline], Endpoint], rank: int, size: int, index: int, options: Options
+) -> Communicator:
+    return Communicator._over(meet(find_venue, rank, size, index, options, framing.token(), options.timeout))

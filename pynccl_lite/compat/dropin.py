@@ -10,14 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch.distributed import ReduceOp
 
-from ..cluster.deadline import DEFAULT_TIMEOUT
-from ..comm import Communicator
-from ..comm.calls import buffer_on, read_argument
-from ..comm.device import HOST, choose_device, device_at, spell_device
-from ..comm.nccl_engine import NcclEngine
+from ..comm import Communicator, internal
+from ..comm.arrays.device import HOST, choose_device, device_at, spell_device
 from ..comm.options import OnFailure, checked_options
 from ..errors import ArgumentError, DisabledError, Error
 from ..nccl.abi import UNIQUE_ID_BYTES
+from ..timing import DEFAULT_TIMEOUT
 from .joining import Peers, join_by_id, join_on_the_host
 from .library import NCCLLibrary, ncclComm_t, ncclUniqueId
 
@@ -103,8 +101,8 @@ class DropIn:
 
     def _start(self, core: Communicator) -> None:
         self._core, self.available, self.disabled = core, True, not self._born_enabled
-        if isinstance(core._engine, NcclEngine):
-            self.comm = ncclComm_t(core._engine._handle.cell.value)
+        if nccl := internal.nccl_info(core):
+            self.comm = ncclComm_t(nccl.comm.value)
 
     def _refuse(self, reason: str) -> None:
         self._core, self.available, self.disabled = Refusal(reason), False, True  # type: ignore[assignment]
@@ -160,22 +158,11 @@ class LaterDropIn(DropIn):
     # A window is in the caller's own memory, and is often made in a capture. `Communicator.register` allows neither.
 
     def register_comm_window(self, tensor: torch.Tensor) -> object:
-        address, layout = read_argument("tensor", tensor)
-        buffer = buffer_on("tensor", layout, self._core._engine.device)
-        return self._register(tensor, address, buffer.nbytes if buffer else 0)
+        address, nbytes = internal.memory_range(self._core, "tensor", tensor)
+        return internal.register_window(self._core, "register_comm_window", tensor, address, nbytes)
 
     def register_comm_window_raw(self, ptr: int, size: int) -> object:
-        return self._register(None, ptr, size)
-
-    def _register(self, owner: object, address: int, nbytes: int) -> object:
-        engine = self._core._engine
-        engine.require_registration(symmetric=True)
-        with self._core._dispatcher.launching("register_comm_window", [], {}):
-            return engine.register(owner, address, nbytes, symmetric=True)
+        return internal.register_window(self._core, "register_comm_window", None, ptr, size)
 
     def deregister_comm_window(self, window: object) -> None:
-        engine = self._core._engine
-        if isinstance(engine, NcclEngine) and not any(window is key for key in engine._registered):
-            raise ArgumentError(f"deregister_comm_window: got {window!r}, expected a window of this communicator")
-        with self._core._dispatcher.waiting("deregister_comm_window"):
-            engine.deregister(window)
+        internal.deregister_window(self._core, "deregister_comm_window", window)

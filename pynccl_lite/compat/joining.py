@@ -11,12 +11,10 @@ import torch.distributed as dist
 
 from ..cluster.address import LOOPBACK, Address, listen
 from ..cluster.deadline import Deadline
-from ..comm import Communicator, meeting
-from ..comm.communicator import checked_place
-from ..comm.device import HOST
+from ..comm import Communicator, internal
+from ..comm.arguments import checked_rank_and_size
 from ..comm.options import Options
 from ..errors import ArgumentError, CollectiveTimeoutError, MismatchError
-from ..nccl import UniqueId
 from ..nccl.abi import UNIQUE_ID_BYTES
 
 _ON_THE_HOST = b"pynccl_lite host engine "  # begins what stands in for an id on the CPU
@@ -28,7 +26,9 @@ class Peers:
     def __init__(self, group: Any) -> None:
         self._group, self._is_torch = group, not hasattr(group, "broadcast_obj")
         if not self._is_torch:
-            self.rank, self.size = checked_place(getattr(group, "rank", None), getattr(group, "world_size", None))
+            self.rank, self.size = checked_rank_and_size(
+                getattr(group, "rank", None), getattr(group, "world_size", None)
+            )
             return
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ArgumentError("this process is no member of the group")
@@ -66,7 +66,7 @@ class Peers:
 def join_by_id(uid: bytes, rank: int, size: int, index: int, options: Options) -> Communicator:
     if uid.startswith(_ON_THE_HOST):
         raise MismatchError(f"rank 0 is on the CPU and rank {rank} on a GPU, expected both on one kind", [0])
-    return Communicator._over(meeting.join(UniqueId.from_bytes(uid), rank, size, index, options))
+    return internal.from_unique_id(uid, rank, size, index, options)
 
 
 def join_on_the_host(peers: Peers, options: Options) -> Communicator:
@@ -77,6 +77,5 @@ def join_on_the_host(peers: Peers, options: Options) -> Communicator:
         ticket = peers.share((_ON_THE_HOST + port + os.urandom(UNIQUE_ID_BYTES))[:UNIQUE_ID_BYTES], options.timeout)
         if not ticket.startswith(_ON_THE_HOST):
             raise MismatchError(f"rank 0 is on a GPU and rank {peers.rank} on the CPU, expected both on one kind", [0])
-        venue = listener or Address(LOOPBACK, int.from_bytes(ticket.removeprefix(_ON_THE_HOST)[:2], "big"))
-        engine = meeting.meet(lambda _: venue, peers.rank, peers.size, HOST, options, ticket, options.timeout)
-    return Communicator._over(engine)
+        endpoint = listener or Address(LOOPBACK, int.from_bytes(ticket.removeprefix(_ON_THE_HOST)[:2], "big"))
+        return internal.on_the_host(endpoint, peers.rank, peers.size, options, ticket)

@@ -4,7 +4,7 @@ import ctypes
 import os
 from typing import Any
 
-from ..comm.steps import op_name
+from ..comm.ops.reductions import reduce_op_name
 from ..errors import ArgumentError
 from ..nccl import Config, DataType, Library, RedOp, UniqueId, abi
 
@@ -56,7 +56,7 @@ class ncclRedOpTypeEnum:
 
     @staticmethod
     def from_torch(op: object) -> int:
-        if not isinstance(name := op_name(op), str) or name not in RedOp.__members__:
+        if not isinstance(name := reduce_op_name(op), str) or name not in RedOp.__members__:
             raise ArgumentError(f"op is {op!r}, expected ReduceOp.SUM, PRODUCT, MAX, MIN or AVG")
         return RedOp[name]
 

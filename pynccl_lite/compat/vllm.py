@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 from torch.distributed import irecv, isend
 
-from ..cluster.deadline import DEFAULT_TIMEOUT
-from ..comm import Communicator
-from ..comm.communicator import checked_place
-from ..comm.device import spell_device
-from ..comm.nccl_engine import NcclEngine
+from ..comm import Communicator, internal
+from ..comm.arguments import checked_rank_and_size
+from ..comm.arrays.device import spell_device
 from ..comm.options import OnFailure
 from ..errors import ArgumentError, Error
 from ..nccl import UniqueId
 from ..nccl.abi import UNIQUE_ID_BYTES as NCCL_UNIQUE_ID_BYTES
+from ..timing import DEFAULT_TIMEOUT
 from . import library
 from .dropin import SUM, Device, LaterDropIn, Refusal
 from .joining import Peers, join_by_id
@@ -67,7 +66,7 @@ class PyNcclCommunicator(LaterDropIn):
         timeout: float = DEFAULT_TIMEOUT, on_failure: OnFailure = "raise",
     ) -> "PyNcclCommunicator":  # fmt: skip
         """Join with no group. All that it sends is one all-reduce of one float32, which every peer must match."""
-        uid, (rank, world_size) = bytes(UniqueId.from_bytes(unique_id_bytes)), checked_place(rank, world_size)
+        uid, (rank, world_size) = bytes(UniqueId.from_bytes(unique_id_bytes)), checked_rank_and_size(rank, world_size)
         if world_size > 1 and spell_device(device) == "cpu":
             raise ArgumentError("device is 'cpu', expected a GPU for a unique id; on the CPU pass a group")
         self = cls.__new__(cls)
@@ -96,7 +95,7 @@ class PyNcclCommunicator(LaterDropIn):
             return self._skip("bind_stream")
         if self._from_id:
             raise ArgumentError("bind_stream: a new id travels over the group, and from_unique_id_bytes has none")
-        if (handle := self._core._dispatcher.handle_of(stream, "bind_stream")) not in self._bound:
+        if (handle := internal.stream_handle(self._core, stream, "bind_stream")) not in self._bound:
             self._bound = self._bound | {handle: self._join(Peers(self.group))}
 
     # Data. Sizes count rows.
@@ -212,10 +211,7 @@ class PyNcclCommunicator(LaterDropIn):
 
     def _with_each_core(self, doing: str, function: Callable[[Any], None]) -> None:
         for core in self._cores():
-            engine = core._engine
-            assert isinstance(engine, NcclEngine)
-            with core._dispatcher.waiting(doing) as deadline:
-                engine.connect(functools.partial(function, engine._handle.cell), doing, deadline)
+            internal.call_nccl(core, doing, function)
 
     def destroy(self) -> None:
         """Give enqueued calls a few seconds, then free the communicator whether or not they have finished."""

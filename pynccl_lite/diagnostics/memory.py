@@ -6,8 +6,8 @@ import re
 import sys
 from pathlib import Path
 
-from ..comm import memory
-from ..comm.device import HOST, choose_device, open_gpu
+from ..comm.arrays.device import HOST, choose_device, open_gpu
+from ..comm.backends.nccl import memory
 
 
 def memory_report(device: object = None) -> dict[str, int]:

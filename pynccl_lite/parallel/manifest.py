@@ -3,12 +3,13 @@
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..comm import Communicator
+from ..comm import Communicator, agreement, internal
 from ..errors import ArgumentError, MismatchError
 from .packing import Specs, bytes_of
 from .shares import Share, shares_of
@@ -70,24 +71,31 @@ def _checked_view(name: str, x: Any, receiving: bool) -> object:
     return address, x.dtype, shape, strides
 
 
-def agree(
-    comm: Communicator, manifest: Manifest | ArgumentError, root: int, limit: int
-) -> tuple[Specs, dict[str, str], bool]:
+@contextmanager
+def local_checks(comm: Communicator) -> Iterator[None]:
+    """Around a rank's checks of its arguments. If they fail, it still takes part in what `agree` begins with."""
+    with agreement.local_checks(comm, "broadcast_weights"):
+        try:
+            yield
+        except ArgumentError:
+            internal.barrier_and_compare(comm, "broadcast_weights", f"refused by {comm.rank}")
+            raise
+
+
+def agree(comm: Communicator, manifest: Manifest, root: int, limit: int) -> tuple[Specs, dict[str, str], bool]:
     """Raise on every rank unless all can take what the root has.
 
     Return the root's tensors, its ties, and whether it holds only shares.
     """
-    if isinstance(manifest, ArgumentError):
-        comm._dispatcher.all_say("broadcast_weights", f"refused by {comm.rank}")
-        comm.all_gather_json({"refused": str(manifest)})
-        raise ArgumentError(f"broadcast_weights: {manifest}")
     specs, settings = manifest.specs(), {"root": root, "buffer_bytes": limit}
     card: dict[str, Any] = {"settings": settings, "specs": _digest_of_specs(specs), "ties": manifest.ties}
     # Nearly always the cards are alike. A root that holds shares makes its own differ, so that those are compared.
-    if comm._dispatcher.all_say("broadcast_weights", _digest([card, comm.rank == root and bool(manifest.shares)])):
+    digest = _digest([card, comm.rank == root and bool(manifest.shares)])
+    if internal.barrier_and_compare(comm, "broadcast_weights", digest):
         return specs, manifest.ties, False
-    cards = comm.all_gather_json(card | {"shares": manifest.shares and _digest(sorted(manifest.shares.items()))})
-    _refuse({rank: card["refused"] for rank, card in enumerate(cards) if "refused" in card})
+    shares = manifest.shares and _digest(sorted(manifest.shares.items()))
+    cards, refusals = agreement.gather(comm, card | {"shares": shares})
+    _refuse(refusals)
     _require_same(cards, "settings", 0, "it has {own}, and rank 0 has {other}")
     roots = cards[root]
     if any(card["specs"] != roots["specs"] for card in cards):

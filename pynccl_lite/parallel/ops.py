@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._library.effects import EffectType  # private, as is `register_effect`
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from ..comm.communicator import Communicator, by_key
+from ..comm import Communicator, internal
 from ..errors import ArgumentError, ClosedError
 
 Sizes = Sequence[int] | None
@@ -20,15 +20,15 @@ Sizes = Sequence[int] | None
 
 def current_stream(comm: Communicator) -> Any:
     """As a `stream=` argument, for a call that torch's next operation reads, whatever `change_state` has chosen."""
-    if comm._dispatcher.sink:
+    if internal.is_grouping(comm):
         raise ArgumentError(
             "a functional collective, or a split or sharded layer, needs its result at once, so not inside group()"
         )
-    return None if comm._dispatcher.stream is None else torch.cuda.current_stream(comm.device)
+    return torch.cuda.current_stream(comm.device) if internal.has_chosen_stream(comm) else None
 
 
 def _run(key: str, call: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
-    if (comm := by_key.get(key)) is None:
+    if (comm := internal.with_key(key)) is None:
         raise ClosedError(f"{call.__name__}: the communicator is gone; keep it until the backward pass is over")
     return call(comm, x.contiguous(), stream=current_stream(comm), **options)
 
@@ -74,7 +74,7 @@ def _define(operator: Any, shape: Callable[..., Tensor], gradient: Callable[...,
     """`gradient` takes the result's gradient in the place of x."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.arguments, ctx.comm = inputs[1:], by_key.get(inputs[1])
+        ctx.arguments, ctx.comm = inputs[1:], internal.with_key(inputs[1])
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return gradient(grad, *ctx.arguments), *[None] * len(ctx.arguments)

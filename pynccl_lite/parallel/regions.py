@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..comm import Communicator
+from ..comm.internal import key_of
 from . import collectives, ops
 
 
@@ -40,7 +41,7 @@ class _Sum(torch.autograd.Function):
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, comm: Communicator, sizes: tuple[int, ...]) -> Tensor:
-        ctx.key, ctx.own = comm._key, (sum(sizes[: comm.rank]), sizes[comm.rank])
+        ctx.key, ctx.own = key_of(comm), (sum(sizes[: comm.rank]), sizes[comm.rank])
         return collectives.all_gather(x, comm, dim=-1, sizes=None if min(sizes) == max(sizes) else sizes)
 
     @staticmethod
@@ -50,13 +51,13 @@ class _Join(torch.autograd.Function):
 
 def enter(x: Tensor, comm: Communicator) -> Tensor:
     """x as it is. Each rank will find only a part of its gradient, so those are summed."""
-    return _Enter.apply(x, comm._key) if x.requires_grad and torch.is_grad_enabled() else x
+    return _Enter.apply(x, key_of(comm)) if x.requires_grad and torch.is_grad_enabled() else x
 
 
 def leave_by_sum(partial: Tensor, comm: Communicator) -> Tensor:
     """The sum of all ranks' partial results, which may be overwritten."""
     if partial.requires_grad or torch.compiler.is_compiling() or type(partial) is not Tensor or partial.is_meta:
-        return _Sum.apply(partial, comm._key)  # type: ignore[no-any-return]
+        return _Sum.apply(partial, key_of(comm))  # type: ignore[no-any-return]
     # Eager decoding: an operator would cost several times the call.
     return comm.all_reduce(partial.contiguous(), stream=ops.current_stream(comm))
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..comm import Communicator, Mesh
-from ..errors import ArgumentError, MismatchError
+from ..comm import Communicator, Mesh, agreement
+from ..errors import ArgumentError
 from . import layers
 from .plans import Plan, plan_for, styles_by_path
 from .shares import Share, shares_of
@@ -29,12 +29,8 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None =
         got = f"a {type(model).__name__} and a {type(mesh).__name__}"
         raise ArgumentError(f"tensor_parallel: got {got}, expected a torch module and a Mesh or Communicator")
     sync = sync and comm.world_size > 1
-    try:
+    with agreement.local_checks(comm if sync else None, "tensor_parallel"):
         styles, changes, shares = changes_of(model, plan, comm.rank, comm.world_size)
-    except ArgumentError as error:
-        if sync:  # or the others would wait for this rank
-            comm.all_gather_json(f"was refused: {error}")
-        raise ArgumentError(f"tensor_parallel: {error}") from None
     if sync:
         _take_the_first_ranks_weights(model, styles, comm)
     for parameter, share in shares.items():
@@ -59,9 +55,8 @@ def _take_the_first_ranks_weights(model: nn.Module, styles: dict[str, Style], co
     """Those that have values, and that no earlier call has split."""
     tensors = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     digest = hashlib.sha256(repr(sorted(styles.items())).encode()).hexdigest()[:16]
-    cards = comm.all_gather_json(f"has the plan {digest}, and {sum(x.is_meta for x in tensors.values())} meta tensors")
-    if odd := [rank for rank, card in enumerate(cards) if card != cards[comm.rank]]:
-        raise MismatchError(f"tensor_parallel: rank {comm.rank} {cards[comm.rank]}; rank {odd[0]} {cards[odd[0]]}", odd)
+    on_meta = sum(x.is_meta for x in tensors.values())
+    agreement.require_same(comm, "tensor_parallel", f"the plan {digest} and {on_meta} meta tensors")
     split = shares_of(model)
     broadcast_weights({name: x for name, x in tensors.items() if not (x.is_meta or x in split)}, comm)
 

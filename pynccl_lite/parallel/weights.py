@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..comm import Communicator
-from ..comm.plans import checked_rank, integer
+from ..comm import Communicator, internal
+from ..comm.arguments import checked_rank, integer
 from ..errors import ArgumentError
-from .manifest import Manifest, agree
+from .manifest import Manifest, agree, local_checks
 from .ops import current_stream
 from .packing import ALIGNMENT, Batch, Piece, as_copyable, lay_out
 from .shares import Share
@@ -29,17 +29,13 @@ def broadcast_weights(
     """
     if not isinstance(comm, Communicator):
         raise ArgumentError(f"broadcast_weights: comm is {comm!r}, expected a Communicator")
-    manifest: Manifest | ArgumentError
-    try:
+    with local_checks(comm):
         root = checked_rank("root", root, comm.world_size)
         if integer(buffer_bytes) < ALIGNMENT:
             raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}, expected at least {ALIGNMENT}")
         manifest = Manifest(model_or_mapping, receiving=comm.rank != root)
-    except ArgumentError as error:
-        manifest = error
     limit = integer(buffer_bytes) // ALIGNMENT * ALIGNMENT
     specs, ties, root_is_split = agree(comm, manifest, root, limit)
-    assert isinstance(manifest, Manifest)
     if comm.world_size == 1:
         return
     batches = lay_out(tuple(spec for spec in specs if spec[0] not in ties) if ties else specs, limit)
@@ -54,7 +50,7 @@ def broadcast_weights(
             if comm.rank != root:
                 for packed, parts in _views(batch, buffer, targets):
                     torch._foreach_copy_(parts, packed)
-    comm._dispatcher.all_say("broadcast_weights", "done")
+    internal.barrier_and_compare(comm, "broadcast_weights", "done")
 
 
 def _targets(manifest: Manifest, roots_ties: dict[str, str], shares: dict[str, Share]) -> Targets:

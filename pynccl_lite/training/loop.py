@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..comm import Communicator, Mesh, Preemption, reduce_metrics
+from ..comm import Communicator, Mesh, Preemption, agreement, reduce_metrics
 from ..diagnostics.memory import release_memory
 from ..errors import ArgumentError, CheckpointError, Error
 from ..parallel.checkpoint import load_checkpoint, save_checkpoint
@@ -62,15 +62,15 @@ class _Run:
 
     def _first_does(self, work: Callable[[], Any]) -> Any:
         """Its result or its error on all ranks."""
-        result = problem = None
-        try:
-            result = None if self._comm.rank else work()
-        except (ArgumentError, OSError) as error:
-            problem = str(error)
-        result, problem = self._comm.broadcast_json([result, problem])
-        if problem:
-            raise ArgumentError(problem)
-        return result
+
+        def step() -> Any:
+            try:
+                return None if self._comm.rank else work()
+            except OSError as error:
+                raise ArgumentError(str(error)) from None
+
+        result = agreement.run_on_all(self._comm, step, lambda problem: ArgumentError(problem.text), (ArgumentError,))
+        return self._comm.broadcast_json(result)
 
     def _starting_point(self) -> Progress:
         # On one rank, since a corpus may be thousands of files.

@@ -10,7 +10,7 @@ from pynccl_lite.bench import Settings, Sizes, sweep, values
 from pynccl_lite.bench.collectives import REDUCED
 from pynccl_lite.bench.settings import parse_size
 from pynccl_lite.bench.table import fit
-from pynccl_lite.cluster.placement import Placement
+from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.nccl import DataType
 
 from ..arrays import dtype_named

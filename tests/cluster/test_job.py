@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import pynccl_lite as pl
 from pynccl_lite.cluster import detect
 from pynccl_lite.cluster.hostlist import hosts
-from pynccl_lite.cluster.venue import venue_of
+from pynccl_lite.cluster.rendezvous.endpoint import endpoint_of
 
 from ..programs import free_port
 
@@ -126,7 +126,7 @@ def test_any_node_list_gives_names_or_a_value_error(text):
 
 def test_job_on_one_machine_listens_on_loopback_whatever_its_master_is_called():
     job = detected(STEP | {"SLURM_PROCID": 0, "SLURM_STEP_NODELIST": "n09", "MASTER_PORT": free_port()})
-    with venue_of(job, None) as listener:
+    with endpoint_of(job, None) as listener:
         assert listener.getsockname()[0] == "127.0.0.1"
 
 

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 import pynccl_lite as pl
-from pynccl_lite.cluster import rendezvous, wire
 from pynccl_lite.cluster.address import Address, listen, parse_address
 from pynccl_lite.cluster.deadline import Deadline
+from pynccl_lite.cluster.rendezvous import framing, handshake
 
 
 class Meeting:
@@ -30,12 +30,12 @@ class Meeting:
         return self.threads.submit(self.meet, self.address, rank, size or self.size, seconds)
 
     def meet(self, venue, rank, size, seconds):
-        met = rendezvous.meet(venue, rank, size, {"name": str(rank)}, self.decide, wire.token(), Deadline(seconds))
+        met = handshake.meet(venue, rank, size, {"name": str(rank)}, self.decide, framing.token(), Deadline(seconds))
         met.close()
         return met.decision
 
     def stranger(self):
-        connection, self.challenge = rendezvous._reach(self.address, Deadline(30))
+        connection, self.challenge = handshake._reach(self.address, Deadline(30))
         return connection
 
 
@@ -62,7 +62,7 @@ def test_strangers_are_dropped_and_the_ranks_still_meet(meeting):
         (1 << 30).to_bytes(4, "big"),
         (4).to_bytes(4, "big") + bytes(32) + b"\x80\x04N.",  # a pickle
         (9000).to_bytes(4, "big") + bytes(32) + b"[" * 9000,
-        wire.pack(hello, b"", "an earlier challenge"),
+        framing.pack(hello, b"", "an earlier challenge"),
         [],
         {},
         hello | {"rank": 5},
@@ -70,7 +70,7 @@ def test_strangers_are_dropped_and_the_ranks_still_meet(meeting):
         hello | {"card": {"name": []}},
     ):
         with meeting.stranger() as stranger:
-            stranger.sendall(junk if isinstance(junk, bytes) else wire.pack(junk, b"", meeting.challenge))
+            stranger.sendall(junk if isinstance(junk, bytes) else framing.pack(junk, b"", meeting.challenge))
             try:
                 assert b"decision" not in b"".join(iter(lambda: stranger.recv(4096), b""))
             except ConnectionResetError:
@@ -80,7 +80,7 @@ def test_strangers_are_dropped_and_the_ranks_still_meet(meeting):
 
 
 def test_silent_connection_is_dropped_while_the_meeting_lasts(meeting, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_HELLO_SECONDS", 0.5)
+    monkeypatch.setattr(handshake, "_HELLO_SECONDS", 0.5)
     meeting = meeting(2)
     with meeting.stranger() as silent:
         assert silent.recv(1) == b""
@@ -88,8 +88,8 @@ def test_silent_connection_is_dropped_while_the_meeting_lasts(meeting, monkeypat
 
 
 def test_token_keeps_others_out_and_is_never_sent(meeting, monkeypatch):
-    token, sent, pack = "a long and secret token", [], wire.pack
-    monkeypatch.setattr(wire, "pack", lambda *args: sent.append(pack(*args)) or sent[-1])
+    token, sent, pack = "a long and secret token", [], framing.pack
+    monkeypatch.setattr(framing, "pack", lambda *args: sent.append(pack(*args)) or sent[-1])
     monkeypatch.setenv("PYNCCL_LITE_TOKEN", token)
     meeting = meeting(2)
     for wrong in ("", "another"):
@@ -104,7 +104,10 @@ def test_token_keeps_others_out_and_is_never_sent(meeting, monkeypatch):
     ("greeting", "problem"),
     [
         (b"SSH-2.0-OpenSSH\r\n", "is not a rank 0"),
-        (wire.pack({"protocol": rendezvous.PROTOCOL, "challenge": ""}) + wire.pack({"decision": {}}), "TOKEN differs"),
+        (
+            framing.pack({"protocol": handshake.PROTOCOL, "challenge": ""}) + framing.pack({"decision": {}}),
+            "TOKEN differs",
+        ),
     ],
 )
 def test_rank_does_not_believe_another_server(greeting, problem, monkeypatch):
@@ -113,7 +116,7 @@ def test_rank_does_not_believe_another_server(greeting, problem, monkeypatch):
         kept = []
         threading.Thread(target=lambda: kept.append(listener.accept()[0]) or kept[0].sendall(greeting)).start()
         with pytest.raises(pl.Error, match=problem):
-            rendezvous.meet(Address(*listener.getsockname()), 1, 2, {}, None, wire.token(), Deadline(30))
+            handshake.meet(Address(*listener.getsockname()), 1, 2, {}, None, framing.token(), Deadline(30))
 
 
 def test_everyone_learns_who_did_not_arrive(meeting):
@@ -137,7 +140,7 @@ def test_rank_that_leaves_is_named(meeting):
     meeting = meeting(3)
     with meeting.stranger() as leaver:
         hello = {"rank": 2, "world_size": 3, "card": {}, "patience": 30.0, "challenge": ""}
-        leaver.sendall(wire.pack(hello, b"", meeting.challenge))
+        leaver.sendall(framing.pack(hello, b"", meeting.challenge))
     assert pytest.raises(pl.PeerLostError, meeting.host.result).value.ranks == [2]
 
 

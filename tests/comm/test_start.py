@@ -13,7 +13,7 @@ import pytest
 
 import pynccl_lite as pl
 from pynccl_lite import cuda
-from pynccl_lite.comm import meeting as ways_in
+from pynccl_lite.comm import bootstrap as ways_in
 
 from ..jobs import ON_EACH_DEVICE
 from ..programs import finish, free_port, python, script, start, torchrun

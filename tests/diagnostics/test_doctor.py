@@ -12,7 +12,7 @@ import pynvml
 import pytest
 
 import pynccl_lite as pl
-from pynccl_lite.cluster.placement import Placement
+from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.diagnostics.doctor import Examination, gpus, libraries, machine, processes, trial, variables
 
 from ..fakes import wheel_folder

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import pynccl_lite as pl
-from pynccl_lite.comm import lifetime
+from pynccl_lite.comm import shutdown
 
 HERE = Path(__file__).parent
 UID = bytes(range(0, 256, 2))  # a zero, and bytes that are negative as C chars
@@ -48,12 +48,12 @@ def run_test(_, folder, test, arguments):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         fake.set(FAKE_LOG=fake.log, PYNCCL_LITE_NCCL_PATH=folder / "new.so")
         fake.calls()
-        before = set(lifetime._open)
+        before = set(shutdown._open)
         try:
             test(fake, **arguments)
         finally:
             fake.set(FAKE_STALL=0, FAKE_STALL_INIT=0)
-            for each in set(lifetime._open) - before:  # or their threads would write to the next test's log
+            for each in set(shutdown._open) - before:  # or their threads would write to the next test's log
                 each.end(None)
 
 

@@ -14,9 +14,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pynccl_lite as pl
-from pynccl_lite.cluster import rendezvous, wire
 from pynccl_lite.cluster.address import Address, listen
 from pynccl_lite.cluster.deadline import Deadline
+from pynccl_lite.cluster.rendezvous import framing, handshake
 
 from .tools import JSON, altered, bounded, edited, fewer
 
@@ -54,7 +54,7 @@ class Trickle:
         return piece
 
     def message(self):
-        incoming = wire.Incoming(LIMIT)
+        incoming = framing.Incoming(LIMIT)
         while not incoming.read(self):
             pass
         return incoming
@@ -63,7 +63,7 @@ class Trickle:
 @fewer(2)
 @given(st.lists(MESSAGES, min_size=1, max_size=3), st.integers(1, 100), st.text(max_size=3))
 def test_messages_arrive_whole_however_they_are_cut(messages, most, challenge):
-    connection = Trickle(b"".join(wire.pack(message, KEY, challenge) for message in messages), most)
+    connection = Trickle(b"".join(framing.pack(message, KEY, challenge) for message in messages), most)
     for message in messages:
         incoming = connection.message()
         assert json.dumps(incoming.message) == json.dumps(message)
@@ -78,7 +78,7 @@ def test_damaged_message_never_passes_for_signed(message, data):
     try:
         with bounded():
             signed = Trickle(damaged, LIMIT).message().signed_with(KEY, "")
-    except (wire.Garbled, ConnectionResetError):
+    except (framing.ProtocolError, ConnectionResetError):
         signed = False
     assert signed == damaged.startswith(whole)
 
@@ -86,7 +86,7 @@ def test_damaged_message_never_passes_for_signed(message, data):
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"a":' * 3000, b'{"a":%b}' % (b"9" * 9000), b" " * 2 * LIMIT])
 def test_body_that_is_no_bounded_object_is_garbled(body):
     with bounded():
-        pytest.raises(wire.Garbled, Trickle(framed(body), LIMIT).message)
+        pytest.raises(framing.ProtocolError, Trickle(framed(body), LIMIT).message)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def threads():
 
 
 def meet(venue, rank):
-    return rendezvous.meet(venue, rank, 2, {}, lambda cards: {"cards": cards}, KEY, Deadline(SECONDS))
+    return handshake.meet(venue, rank, 2, {}, lambda cards: {"cards": cards}, KEY, Deadline(SECONDS))
 
 
 HELLO = {"rank": 1, "world_size": 2, "card": {"name": "first"}, "patience": 30.0, "challenge": "c"}
@@ -132,7 +132,7 @@ def test_odd_hello_is_dropped_and_the_real_rank_still_gets_in(threads, hello):
         assert answer["message"] == str(pytest.raises(pl.MismatchError, host.result).value)
 
 
-GREETING = {"protocol": rendezvous.PROTOCOL, "challenge": "c"}
+GREETING = {"protocol": handshake.PROTOCOL, "challenge": "c"}
 DECISION = {"decision": {"id": "00"}, "name": "0123abcd", "home": "127.0.0.1"}
 REFUSAL = {"error": "MismatchError", "message": "they differ", "ranks": [0, 1]}
 

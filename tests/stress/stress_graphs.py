@@ -10,10 +10,10 @@ import torch
 
 import pynccl_lite as pl
 from pynccl_lite import cuda
-from pynccl_lite.comm.watch import record
+from pynccl_lite.comm.fault import flight_recorder
 
 REPLAYS, BATCH = 10_000, 500
-SETTLED = record.LENGTH + BATCH  # the call record grows until it is full
+SETTLED = flight_recorder.CAPACITY + BATCH  # the call record grows until it is full
 # In bytes. The driver hands out GPU memory 2 MiB at a time; in Python, 8 bytes a replay would be too much.
 ALLOWED = {"torch": 0, "GPU": 2 << 20, "Python": 48 << 10, "process": 8 << 20}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..cluster.test_launch import LAUNCH, alive
+from ..cluster.launch.test_launch import LAUNCH, alive
 from ..programs import finish, script, start
 
 JOBS = 16

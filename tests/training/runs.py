@@ -9,7 +9,7 @@ import yaml
 from torch import nn
 
 import pynccl_lite as pl
-from pynccl_lite.cluster.placement import Placement
+from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.training import loop
 from pynccl_lite.training.config.plan import plan_of, with_low_memory
 from pynccl_lite.training.config.request import Request, draft_of

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import pynccl_lite as pl
-from pynccl_lite.cluster.placement import Placement
+from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.diagnostics.doctor import trial
 from pynccl_lite.training import safe
 from pynccl_lite.training.config.plan import plan_of

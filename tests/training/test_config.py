@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import pynccl_lite as pl
-from pynccl_lite.cluster.placement import Placement
+from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.training.config.plan import plan_of, with_low_memory
 from pynccl_lite.training.config.request import Request, config_of, draft_of
 from pynccl_lite.training.config.schema import Optimizer

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ...cluster.placement import Placement
+from ...cluster.launch.placement import Placement
 from ...comm import Communicator
 from ...comm.start import start_or_join
 from . import files

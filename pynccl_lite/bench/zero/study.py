@@ -11,7 +11,7 @@ import torch
 
 from ... import __version__
 from ...comm import Communicator
-from ...comm.nccl_engine import NcclEngine
+from ...comm.internal import NcclInfo, nccl_info
 from ..report import label_for
 from .checks import judge
 from .measure import measure
@@ -28,24 +28,24 @@ def study(comm: Communicator, plan: Plan) -> Report:
     if "OMP_NUM_THREADS" not in os.environ:  # or ranks that each take every core slow one another down
         neighbours = comm.all_gather_json(host := socket.gethostname()).count(host)
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // neighbours)))
-    engine = comm._engine if isinstance(comm._engine, NcclEngine) else None
+    nccl = nccl_info(comm)
     started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
     recipe, reference = prepare(comm, plan)
     everyones = comm.all_gather_json(measure(comm, plan, recipe, reference))
-    devices = comm.all_gather_json(_hardware(comm, engine))
-    shared = engine is not None and len({device["uuid"] for device in devices}) < len(devices)
-    label = label_for(comm.world_size, on_gpus=engine is not None, shared=shared)
+    devices = comm.all_gather_json(_hardware(comm, nccl))
+    shared = nccl is not None and len({device["uuid"] for device in devices}) < len(devices)
+    label = label_for(comm.world_size, on_gpus=nccl is not None, shared=shared)
     manifest = {
         "started": started,
         "label": label,
-        "engine": "nccl" if engine else "host",
+        "engine": "nccl" if nccl else "host",
         "shared_gpu": shared,
         "versions": {
             "pynccl_lite": __version__,
             "python": platform.python_version(),
             "torch": str(torch.__version__),
-            "cuda": torch.version.cuda if engine else None,
-            "nccl": engine.library.version if engine else None,
+            "cuda": torch.version.cuda if nccl else None,
+            "nccl": nccl.library.version if nccl else None,
         },
         "hardware": devices,
         "cublas_workspace_bytes": [rows["allocations"][0]["workspace_bytes"] for rows in everyones],
@@ -62,9 +62,9 @@ def study(comm: Communicator, plan: Plan) -> Report:
     return Report(plan, manifest, tables, judge(plan, tables))
 
 
-def _hardware(comm: Communicator, engine: NcclEngine | None) -> dict[str, Any]:
+def _hardware(comm: Communicator, nccl: NcclInfo | None) -> dict[str, Any]:
     host = {"rank": comm.rank, "hostname": socket.gethostname(), "threads": torch.get_num_threads()}
-    if engine is None:
+    if nccl is None:
         return host | {"name": f"{platform.machine()} CPU with {os.cpu_count()} cores"}
-    memory = torch.cuda.get_device_properties(engine.gpu.index).total_memory
-    return host | {"name": engine.gpu.name, "uuid": engine.gpu.uuid, "memory_bytes": memory}
+    memory = torch.cuda.get_device_properties(nccl.gpu.index).total_memory
+    return host | {"name": nccl.gpu.name, "uuid": nccl.gpu.uuid, "memory_bytes": memory}

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...comm.device import choose_device, device_at
-from ...comm.plans import integer
+from ...comm.arguments import integer
+from ...comm.arrays.device import choose_device, device_at
 from ...errors import ArgumentError, Error
 from .communicator import PyNcclCommunicator
 

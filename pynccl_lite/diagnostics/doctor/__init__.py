@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...cluster.job import detect
-from ...cluster.placement import choose_ranks
+from ...cluster.launch.placement import choose_ranks
 from ...cuda import device_count
 from ...errors import Error
 from . import gpus, libraries, machine, trial, variables

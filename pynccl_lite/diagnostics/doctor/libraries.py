@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...cluster.children import python_running
+from ...cluster.launch.process_tree import python_running
 from ...cuda import driver
 from ...errors import Error
 from ...nccl import abi, locate

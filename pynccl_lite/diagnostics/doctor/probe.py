@@ -5,24 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from ...comm import Communicator, capture, init
-from ...comm.nccl_engine import NcclEngine
+from ...comm import Communicator, capture, init, internal
+from ...cuda import Gpu
 
 _SIZES = 256, 1 << 20  # NCCL takes other paths for large messages
 
 
 class _OnTheGpu:
-    def __init__(self, engine: NcclEngine, values: Any) -> None:
-        self._engine, self._nbytes = engine, values.nbytes
-        with engine.gpu.entered():
-            self._pointer = engine.gpu.allocate(values.nbytes)
-            engine.gpu.upload(self._pointer, values.tobytes(), 0)
-            engine.gpu.synchronize()
+    def __init__(self, gpu: Gpu, values: Any) -> None:
+        self._gpu, self._nbytes = gpu, values.nbytes
+        with gpu.entered():
+            self._pointer = gpu.allocate(values.nbytes)
+            gpu.upload(self._pointer, values.tobytes(), 0)
+            gpu.synchronize()
         self.__cuda_array_interface__ = {"shape": values.shape, "typestr": "<f4", "data": (self._pointer, False)}
 
     def __array__(self, *_: object, **__: object) -> Any:
-        with self._engine.gpu.entered():
-            return np.frombuffer(self._engine.gpu.download(self._pointer, self._nbytes, 0), "f4")
+        with self._gpu.entered():
+            return np.frombuffer(self._gpu.download(self._pointer, self._nbytes, 0), "f4")
 
 
 def _try_all(comm: Communicator, size: int) -> None:
@@ -32,7 +32,8 @@ def _try_all(comm: Communicator, size: int) -> None:
         return (np.arange(size) % 61 + rank % 64).astype("f4")  # whose sums are exact
 
     def own() -> Any:
-        return _OnTheGpu(comm._engine, values_of(rank)) if isinstance(comm._engine, NcclEngine) else values_of(rank)
+        nccl = internal.nccl_info(comm)
+        return _OnTheGpu(nccl.gpu, values_of(rank)) if nccl else values_of(rank)
 
     def expect(step: str, array: Any, expected: Any) -> None:
         comm.synchronize()

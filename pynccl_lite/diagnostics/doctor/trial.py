@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
-from ...cluster import launcher
-from ...cluster.children import python_running
-from ...cluster.placement import Placement
+from ...cluster.launch import launcher
+from ...cluster.launch.placement import Placement
+from ...cluster.launch.process_tree import python_running
 from ...nccl.settings import settings
 from ..explain import explain_text
 from .checks import Check

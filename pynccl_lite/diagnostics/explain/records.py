@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ...comm.watch import blame
-from ...comm.watch.record import COLLECTIVES, IDLE, JSON_FIELDS, LENGTH, About, Report
+from ...comm.fault import diagnosis
+from ...comm.fault.flight_recorder import CAPACITY, COLLECTIVES, IDLE, JSON_FIELDS, OpInfo, RankReport
 from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError
 from .finding import Line
 from .reading import BadInput
@@ -27,7 +27,7 @@ class Saved(NamedTuple):
     size: int
     error: str  # the name of its class, or "" if it did not fail
     message: str
-    report: Report
+    report: RankReport
 
 
 def is_record(file: str, start: bytes) -> bool:
@@ -66,19 +66,19 @@ def _saved(file: str, content: Any) -> Saved:
     rank, size = _field(content, "rank", int), _field(content, "world_size", int)
     if not 0 <= rank < size:
         raise ValueError(f"rank is {rank}, expected one of {size}")
-    kinds: dict[About, About] = {}
+    kinds: dict[OpInfo, OpInfo] = {}
     calls = {}
     for call in _field(content, "calls", list):
         about = _about(call, size)
         calls[about.track, _field(call, "turn", int)] = kinds.setdefault(about, about)
-    report = Report(IDLE, {track: turn + 1 for track, turn in calls}, calls)
+    report = RankReport(IDLE, {track: turn + 1 for track, turn in calls}, calls)
     failure = _field(content, "failure", dict, optional=True)
     error, message = (_field(failure, key, str) if failure else "" for key in ("error", "message"))
     return Saved(file, _field(content, "communicator", str), rank, size, error, message, report)
 
 
-def _about(call: Any, size: int) -> About:
-    about = About.unpacked([_field(call, key, kind, optional) for key, (kind, optional) in JSON_FIELDS.items()])
+def _about(call: Any, size: int) -> OpInfo:
+    about = OpInfo.from_json([_field(call, key, kind, optional) for key, (kind, optional) in JSON_FIELDS.items()])
     for sizes in filter(None, (about.sizes, about.recv_sizes)):
         if len(sizes) != size or set(map(type, sizes)) != {int}:
             raise ValueError(f"a call has the sizes {repr(sizes)[:40]}, expected {size} numbers")
@@ -98,8 +98,8 @@ class Records:
     def differences(self) -> Iterator[Line]:
         for ranks in self._communicators.values():
             # For trouble other than a timeout, the verdict is a mismatch if and only if calls differ.
-            trouble = blame.Trouble(min(ranks), PeerLostError.__name__, "", [])
-            verdict = blame.judge(trouble, {rank: saved.report for rank, saved in sorted(ranks.items())}, ())
+            trouble = diagnosis.RankFailure(min(ranks), PeerLostError.__name__, "", [])
+            verdict = diagnosis.diagnose(trouble, {rank: saved.report for rank, saved in sorted(ranks.items())}, ())
             if verdict.error == MismatchError.__name__:
                 file = ranks[min(verdict.ranks)].file
                 yield from (Line(file, 0, text.strip()[:800]) for text in verdict.text.splitlines()[1:])
@@ -110,9 +110,9 @@ class Records:
             others = dict(sorted(ranks.items()))
             for rank, waiter in sorted(ranks.items()):
                 for other, late in list(others.items()) if waiter.error == CollectiveTimeoutError.__name__ else ():
-                    place = blame.missing(rank, waiter.report.turns, other, late.report.turns)
+                    place = diagnosis.first_unmatched_call(rank, waiter.report.turns, other, late.report.turns)
                     # A track that has left the other's record may still have had its calls.
-                    if place and place in waiter.report.calls and (place[1] or len(late.report.calls) < LENGTH):
+                    if place and place in waiter.report.calls and (place[1] or len(late.report.calls) < CAPACITY):
                         name = "collective" if place[0] == COLLECTIVES else place[0].split()[0]
                         call = f"{name} {place[1]}, {waiter.report.calls[place]}"
                         yield Line(late.file, 0, f"rank {other} has no call to meet rank {rank}'s {call}"[:800])

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict, deque
 
 from ...advice.rule import BANNER
-from ...comm.arithmetic import DTYPES
+from ...comm.arrays.dtypes import DTYPES
 from .calls import WIDTH, Call, Member, by_op_count, by_position
 from .finding import Line
 from .reading import CHUNK, Block

@@ -15,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...cluster.deadline import DEFAULT_TIMEOUT, Deadline
+from ...cluster.deadline import Deadline
 from ...errors import CheckpointError
+from ...timing import DEFAULT_TIMEOUT
 from ..packing import bytes_of
 from ..sharding.layout import Place
 from .boxes import Window, boxes, in_common

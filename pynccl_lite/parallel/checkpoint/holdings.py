@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...comm import agreement, internal
 from ...errors import ArgumentError, CheckpointError, Error, name_ranks
 from ..sharding.access import own_state
 from ..sharding.guards import engine_of, layout_of
@@ -26,7 +27,7 @@ class Holdings:
         self.rank, self.world_size = (world.rank, world.world_size) if world else (0, 1)
         # After a failure they raise here, so that what unfinished collectives have left is never saved.
         for comm in self.engine.axes.all if self.engine else [world] if world else []:
-            comm._dispatcher.require_open(doing)
+            internal.require_open(comm, doing)
             comm.synchronize()
 
     def survey(self, path: object, optimizer: object) -> None:
@@ -54,17 +55,9 @@ class Holdings:
 
     def together(self, work: Callable[[], Result]) -> Result:
         """Return when it has gone well on all ranks, or raise on all."""
-        cause = problem = None
-        try:
-            result = work()
-        except Exception as error:
-            cause, text = error, str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-            problem = [isinstance(error, ArgumentError), text]
-        problems = self.everyones(problem)
-        if not any(problems):
-            return result
-        refused, text = first = next(filter(None, problems))
-        ranks = [rank for rank, other in enumerate(problems) if other == first]
-        where = f" (on {name_ranks(ranks)})" * (len(ranks) < len(problems))
-        kind = ArgumentError if refused else CheckpointError
-        raise kind(f"{self._doing}: {text}{where}") from (None if isinstance(cause, Error) else cause)
+        return agreement.run_on_all(self.world, work, self._error_for)
+
+    def _error_for(self, problem: agreement.Problem) -> Error:
+        kind = ArgumentError if problem.is_refusal else CheckpointError
+        where = f" (on {name_ranks(problem.ranks)})" if len(problem.ranks) < self.world_size else ""
+        return kind(f"{self._doing}: {problem.text}{where}")

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ...comm import Communicator
-from ...comm.arrays import TORCH
+from ...comm import Communicator, internal
+from ...comm.arrays.layout import TORCH
 from ...errors import MismatchError
 
 Ticket = Any  # an event, or None where nothing need be waited for
@@ -69,6 +69,6 @@ class Lane:
         comm = self._comm
         if comm.world_size == 1 or (self.stream and torch.cuda.is_current_stream_capturing()):
             return
-        if not comm._dispatcher.in_step("compare_units", word):
+        if not internal.compare_without_waiting(comm, "compare_units", word):
             comm.abort()  # its calls may be waiting for ones that will never come
             raise MismatchError(_OUT_OF_STEP)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...comm import Communicator, Mesh
+from ...comm import Communicator, Mesh, agreement
 from ...errors import ArgumentError, MismatchError
 from ..shares import Share, shares_of
 from . import buffers, guards, private
@@ -40,17 +40,16 @@ def shard(
         raise ArgumentError(f"shard: got {got}, expected a torch module and a Mesh or Communicator")
     axes = Axes(mesh, stage)
     lane, shares = Lane(axes.dp), shares_of(model)
-    try:
+    with agreement.local_checks(axes.world, "shard"):
         settings = Settings(stage, param_dtype, reduce_dtype, find_unused, reshard_after_forward, prefetch)
         _check_model(model, axes, init_fn)
         chosen = find_units(model, units, reshard_after_forward)
         plan = _plan(model, chosen, settings, shares)
         everyone = [member for kinds in plan.values() for member in _members_in(kinds)]
         initializer = Initializer(model, init_fn, everyone, lane.device)
-    except ArgumentError as error:
-        _agree(axes, f"was refused: {error}", None)  # or the others would wait for this rank
-        raise ArgumentError(f"shard: {error}") from None
-    _agree(axes, str(settings), _describe(model, plan, chosen))
+    # Pipeline stages hold different models, and may shard them differently.
+    agreement.require_same(axes.world, "shard", "" if axes.pp else str(settings))
+    _require_same_model(axes, _describe(model, plan, chosen))
     numbers, by_module = itertools.count(), {}
     with initializer.running(axes.world):
         for module, kinds in plan.items():
@@ -116,15 +115,9 @@ def _describe(model: nn.Module, plan: Plan, units: dict[nn.Module, bool]) -> dic
     return described
 
 
-def _agree(axes: Axes, card: str, tensors: dict[str, str] | None) -> None:
-    """Raise on all ranks, unless each has the same settings, and each replica the same model."""
+def _require_same_model(axes: Axes, tensors: dict[str, str]) -> None:
+    """Raise on all ranks, unless the replicas of each part of the model describe its tensors alike."""
     world, dp = axes.world, axes.dp
-    cards = world.all_gather_json(card if tensors is None or not axes.pp else "")
-    if tensors is None:
-        return
-    if odd := [rank for rank, other in enumerate(cards) if other != cards[world.rank]]:
-        theirs = cards[odd[0]] if cards[odd[0]].startswith("was") else f"has {cards[odd[0]]}, unlike rank {world.rank}"
-        raise MismatchError(f"shard: rank {odd[0]} {theirs}", odd)
     problem = ""
     if len(set(dp.all_gather_json(hashlib.sha256(repr(tensors).encode()).hexdigest()))) > 1:
         firsts = dp.broadcast_json(tensors)

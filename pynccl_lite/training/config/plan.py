@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...cluster.job import detect
-from ...cluster.placement import Placement, choose_ranks
+from ...cluster.launch.placement import Placement, choose_ranks
 from ...comm.mesh import resolved_shape
 from ...errors import ArgumentError
 from .draft import Draft
@@ -59,7 +59,7 @@ def plan_of(draft: Draft, place: Placement) -> Plan:
     try:
         mesh = resolved_shape(distributed.mesh_sizes, place.ranks)
     except ArgumentError as error:
-        raise draft.refusal("distributed", str(error).removeprefix("Mesh: ")) from None
+        raise draft.refusal("distributed", str(error)) from None
     if config.model.lora and mesh["tp"] > 1:
         raise draft.refusal("model.lora", "tensor parallelism cannot split adapters; shard the model instead")
     if distributed.float8_recipe and place.device == "cpu":

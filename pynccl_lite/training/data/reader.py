@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from ...cluster.children import SIGNALS
 from ...cluster.deadline import Deadline
+from ...cluster.launch.process_tree import SIGNALS
 from ...errors import ArgumentError, Error
 
 Item = TypeVar("Item")

@@ -1,0 +1,84 @@
+"""Agreeing on all ranks, or raising on all.
+
+A rank that raises alone leaves the others waiting in their next collective. So what can go wrong on one rank is
+exchanged before anyone goes on. Every function here makes one `all_gather_json`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import ArgumentError, Error, MismatchError
+from .communicator import Communicator
+
+Result = TypeVar("Result")
+
+
+class Problem(NamedTuple):
+    """The first exception that a step of `run_on_all` raised."""
+
+    text: str
+    is_refusal: bool  # whether it was an ArgumentError
+    ranks: list[int]  # all that had this very problem
+
+
+@contextmanager
+def local_checks(comm: Communicator | None, op_name: str) -> Iterator[None]:
+    """Around a rank's own checks of its arguments, just before `gather` or `require_same`.
+
+    If they raise an ArgumentError, it is sent in the place of that call's value, and then raised under `op_name`.
+    With no communicator it is only raised.
+    """
+    try:
+        yield
+    except ArgumentError as error:
+        _exchange(comm, None, str(error))
+        raise ArgumentError(f"{op_name}: {error}") from None
+
+
+def gather(comm: Communicator, value: object) -> tuple[list[Any], dict[int, str]]:
+    """Every rank's value; and by rank, the errors of those whose `local_checks` failed. Their value is None."""
+    return _exchange(comm, value, None)
+
+
+def require_same(comm: Communicator, op_name: str, description: str) -> None:
+    """Raise a MismatchError unless all ranks passed their `local_checks`, and give the same description."""
+    descriptions, refusals = gather(comm, description)
+    differing = [rank for rank, other in enumerate(descriptions) if other != description]
+    if not differing:
+        return
+    first = differing[0]
+    if first in refusals:
+        raise MismatchError(f"{op_name}: rank {first} was refused: {refusals[first]}", differing)
+    problem = f"rank {first} has {descriptions[first]}, but rank {comm.rank} has {description}"
+    raise MismatchError(f"{op_name}: {problem}", differing)
+
+
+def run_on_all(
+    comm: Communicator | None,
+    step: Callable[[], Result],
+    make_error: Callable[[Problem], Error],
+    catch: tuple[type[Exception], ...] = (Exception,),
+) -> Result:
+    """Return this rank's result of `step` once it has gone well on all ranks, or raise `make_error(...)` on all."""
+    cause = own_problem = None
+    try:
+        result = step()
+    except catch as error:
+        if isinstance(error, Error):
+            own_problem = [str(error), isinstance(error, ArgumentError)]
+        else:
+            own_problem, cause = [f"{type(error).__name__}: {error}", False], error
+    _, problems = _exchange(comm, None, own_problem)
+    if not problems:
+        return result
+    first = problems[min(problems)]
+    text, is_refusal = first
+    ranks = [rank for rank, problem in problems.items() if problem == first]
+    raise make_error(Problem(text, is_refusal, ranks)) from cause
+
+
+def _exchange(comm: Communicator | None, value: object, problem: object) -> tuple[list[Any], dict[int, Any]]:
+    outcomes = comm.all_gather_json([value, problem]) if comm else [[value, problem]]
+    problems = {rank: theirs for rank, (_, theirs) in enumerate(outcomes) if theirs is not None}
+    return [theirs for theirs, _ in outcomes], problems

@@ -1,0 +1,146 @@
+"""What the package's upper layers may do with a communicator, beyond its public methods.
+
+They reach a communicator's insides through these functions alone. None of them is public.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..cluster.rendezvous.endpoint import Endpoint
+from ..cuda import Gpu
+from ..errors import ArgumentError
+from ..nccl import Library, UniqueId
+from . import bootstrap
+from .arrays.device import HOST
+from .backends.nccl.backend import NcclBackend
+from .communicator import Communicator, by_key
+from .ops import prepared
+from .ops.calls import buffer_on, read_argument
+from .options import Options
+
+# Other ways to make one
+
+
+def from_unique_id(uid: bytes, rank: int, world_size: int, device: int, options: Options) -> Communicator:
+    """Like `Communicator(...)`, with options that are checked already, and may name a libnccl."""
+    return Communicator._over(bootstrap.join(UniqueId.from_bytes(uid), rank, world_size, device, options))
+
+
+def on_the_host(endpoint: Endpoint, rank: int, world_size: int, options: Options, token: bytes) -> Communicator:
+    """Like `connect` on the CPU, with an endpoint and a token of the caller's own."""
+    backend = bootstrap.meet(lambda _: endpoint, rank, world_size, HOST, options, token, options.timeout)
+    return Communicator._over(backend)
+
+
+# In compiled graphs, which can hold a string but no communicator
+
+
+def key_of(comm: Communicator) -> str:
+    return comm._key
+
+
+def with_key(key: str) -> Communicator | None:
+    """The communicator that `key_of` named, or None if it has been dropped."""
+    return by_key.get(key)
+
+
+# Its state
+
+
+def require_open(comm: Communicator, op_name: str) -> None:
+    """Raise what a call named `op_name` would, if the communicator is closed or has failed."""
+    comm._dispatcher.require_open(op_name)
+
+
+def is_grouping(comm: Communicator) -> bool:
+    """Whether a call made now would be queued for the end of a `group()`."""
+    return comm._dispatcher.sink is not None
+
+
+def has_chosen_stream(comm: Communicator) -> bool:
+    """Whether `change_state` has chosen a stream."""
+    return comm._dispatcher.stream is not None
+
+
+def stream_handle(comm: Communicator, stream: Any, op_name: str) -> int:
+    """The cudaStream_t of a `stream=` argument, checked against the communicator's device."""
+    return comm._dispatcher.handle_of(stream, op_name)
+
+
+# Calls
+
+
+def barrier_and_compare(comm: Communicator, op_name: str, text: str) -> bool:
+    """A barrier that tells whether all ranks came with the same text. It is quicker than `all_gather_json`."""
+    return comm._dispatcher.all_say(op_name, text)
+
+
+def compare_without_waiting(comm: Communicator, op_name: str, text: str) -> bool:
+    """Like `barrier_and_compare`, for ranks whose earlier calls may differ: it does not wait for a GPU to run those."""
+    return comm._dispatcher.in_step(op_name, text)
+
+
+def prepare_over_one_buffer(
+    comm: Communicator, calls: Sequence[tuple[str, Sequence[Any], dict[str, Any]]]
+) -> list[Callable[[], Any]]:
+    """`prepare` each (name, args, kwargs), but have all read the memory that the last one writes.
+
+    The result is garbage, which is why `prepare` refuses such overlap. A benchmark times it all the same.
+    """
+    checked = [prepared.collect(comm._dispatcher, getattr(comm, name), *args, **kwargs) for name, args, kwargs in calls]
+    target = checked[-1].work.dst
+    return [prepared.repeatable(replace(call, work=call.work._replace(src=target))) for call in checked]
+
+
+# NCCL itself
+
+
+class NcclInfo(NamedTuple):
+    """What lies behind a communicator on a GPU."""
+
+    library: Library
+    gpu: Gpu
+    comm: c_void_p  # the ncclComm_t
+    reduces_float8: bool
+
+
+def nccl_info(comm: Communicator) -> NcclInfo | None:
+    """None on the host engine."""
+    backend = comm._engine
+    if not isinstance(backend, NcclBackend):
+        return None
+    return NcclInfo(backend.library, backend.gpu, backend._handle.cell, backend.reduces_float8)
+
+
+def call_nccl(comm: Communicator, op_name: str, function: Callable[[c_void_p], None]) -> None:
+    """Synchronize, then call `function(ncclComm_t)` under the deadline. It may wait for other ranks inside NCCL."""
+    backend = comm._engine
+    assert isinstance(backend, NcclBackend)
+    with comm._dispatcher.waiting(op_name) as deadline:
+        backend.connect(functools.partial(function, backend._handle.cell), op_name, deadline)
+
+
+def memory_range(comm: Communicator, name: str, array: Any) -> tuple[int, int]:
+    """The address and bytes of the argument `name`, which must be an array on the communicator's device."""
+    address, layout = read_argument(name, array)
+    buffer = buffer_on(name, layout, comm._engine.device)
+    return address, buffer.nbytes if buffer else 0
+
+
+def register_window(comm: Communicator, op_name: str, owner: object, address: int, nbytes: int) -> object:
+    """Make a window, and keep `owner` alive with it. Unlike `register`, it takes any memory and works in a capture."""
+    comm._engine.require_registration(symmetric=True)
+    with comm._dispatcher.launching(op_name, [], {}):
+        return comm._engine.register(owner, address, nbytes, symmetric=True)
+
+
+def deregister_window(comm: Communicator, op_name: str, window: object) -> None:
+    """Undo `register_window`, given what it returned."""
+    backend = comm._engine
+    if isinstance(backend, NcclBackend) and not any(window is key for key in backend._registered):
+        raise ArgumentError(f"{op_name}: got {window!r}, expected a window of this communicator")
+    with comm._dispatcher.waiting(op_name):
+        backend.deregister(window)

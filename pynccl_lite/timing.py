@@ -1,0 +1,86 @@
+"""How long each part of a job waits, in seconds, in the order in which a failure meets them.
+
+Each "Must" below is a test in tests/test_timing.py, as are the times that docs/failures.md promises.
+"""
+
+DEFAULT_TIMEOUT = 600.0
+
+# The rendezvous
+
+# For a new connection to say which rank it is, before rank 0 drops it.
+HELLO_WAIT = 10.0
+# Rank 0 stays open this long after a conflict, and the others listen this long past their deadline, to hear why.
+RENDEZVOUS_GRACE = 2.0
+
+# Detecting a failure
+
+# Between the watchdog's looks at the GPU. It is less under a timeout of less than four of these.
+WATCHDOG_TICK = 0.1
+# The ticks in a row on which a call must be overdue: a process that was suspended needs a moment to catch up.
+WATCHDOG_STRIKES = 3
+# The timeouts for which a call may be queued behind other work on its stream. That work may be stuck too, unseen.
+QUEUED_TIMEOUTS = 10
+# How often a blocked wait looks whether its communicator has failed or closed.
+CANCEL_POLL = 0.1
+# Once a peer has closed: a rank that waits in the same call at two polls in a row asks whether it needs that peer.
+STUCK_POLL = 0.5
+# A machine that loses power closes no connection. The kernel gives it up after SILENT_PEER.
+# Must: the keepalive probes of an idle connection take just as long.
+SILENT_PEER = 30
+KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 10, 5, 4
+
+# Diagnosing it
+
+# For one message to leave on a control channel.
+SEND_WAIT = 1.0
+# From a death to its diagnosis. Other ranks may die with it, and a call that it had finished may still be running here.
+# Must: exceed WATCHDOG_TICK, so that such a call is seen to finish, and does not count as garbage.
+DEATH_GRACE = 0.3
+# How often the coordinator looks at its deadlines, while it has any.
+COORDINATOR_TICK = 0.05
+
+
+def report_wait(world_size: int) -> float:
+    """The coordinator's wait for all flight recorders. A rank that has sent none by then "did not answer"."""
+    return 1.5 + world_size / 500
+
+
+def diagnosis_wait(world_size: int) -> float:
+    """A rank's wait for the coordinator. After it, rank 0 "did not answer".
+
+    Must: exceed `report_wait` and SEND_WAIT together, or one stopped rank would get rank 0 blamed.
+    """
+    return 3.0 + world_size / 200
+
+
+# Announcing it, aborting, and raising
+
+# The most that an abort waits for the log line and the saved record.
+ANNOUNCE_WAIT = 3.0
+# From the announcement to the abort, for the other ranks to act on it: a stopped kernel may send them garbage.
+# Must: exceed CANCEL_POLL, so that their waits have raised by then.
+ABORT_DELAY = 0.2
+# The most that the exception waits for an `on_failure` function to return.
+CALLBACK_WAIT = 1.0
+
+# Recovering
+
+# After the last call of recover(), for a rank that was blamed or is silent to call it too.
+RECOVERY_GRACE = 2.0
+# For the old communicator's memory to be freed. A graph that we do not know of can hold it for good.
+RECOVERY_TEARDOWN_WAIT = 1.0
+
+# Closing
+
+# For a closing rank's flight recorder to leave. It may be too long for a rank 0 that is not reading.
+LAST_REPORT_WAIT = 0.05
+# For the coordinator to answer a goodbye by hanging up.
+GOODBYE_WAIT = 0.5
+# For close() and abort() to see the communicator freed. Must: exceed GOODBYE_WAIT and ABORT_DELAY together.
+CLOSE_WAIT = 3.0
+# For dropped memory of `empty` to be freed, which waits for the whole GPU.
+FREE_MEMORY_WAIT = 1.0
+# At exit, for all communicators together: first to finish their calls, and then to be freed.
+# Must: the second exceeds ABORT_DELAY, or no abort would begin before the process ends.
+EXIT_WORK_WAIT = 2.0
+EXIT_TEARDOWN_WAIT = 1.0

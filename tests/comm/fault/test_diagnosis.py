@@ -1,0 +1,97 @@
+"""Verdicts on records that real ranks would be slow or unlikely to produce."""
+
+import json
+
+from pynccl_lite.comm.fault import diagnosis
+from pynccl_lite.comm.fault.flight_recorder import IDLE, QUEUED, WAITING, FlightRecorder, OpInfo, RankReport, replay_of
+
+TIMEOUT = diagnosis.RankFailure(0, "CollectiveTimeoutError", "it did not finish", [])
+
+
+def sums(*counts):
+    return [OpInfo("all_reduce", count, "float32", 4 * count, "sum") for count in counts]
+
+
+def to(peer, nbytes=4):
+    return OpInfo("send", nbytes, "uint8", nbytes, peer=peer, track=f"send {peer}")
+
+
+def of(peer, nbytes=4):
+    return OpInfo("recv", nbytes, "uint8", nbytes, peer=peer, track=f"recv {peer}")
+
+
+def report(calls, activity=WAITING):
+    record = FlightRecorder()
+    for call in calls:
+        record.write(call)
+    return RankReport.from_json(json.loads(json.dumps(record.report(activity))))
+
+
+def diagnose(*reports, trouble=TIMEOUT):
+    return diagnosis.diagnose(trouble, dict(enumerate(reports)), []).error_on(0)
+
+
+def test_first_difference_is_found_among_sends_that_only_some_ranks_make():
+    error = diagnose(report([to(1), *sums(1, 2, 3)]), report([*sums(1, 5), of(0), *sums(7)]), report(sums(1, 2, 3)))
+    assert error.ranks == [1]
+    assert (
+        "first differ at collective 1:\n  ranks 0, 2: all_reduce of 2 float32 (sum)\n  rank 1: all_reduce of 5"
+        in str(error)
+    )
+
+
+def test_send_and_recv_of_different_sizes():
+    error = diagnose(report([to(1), to(1, 8)]), report([of(0), of(0)]))
+    assert error.ranks == [1]
+    assert "first differ at rank 0's send 1" in str(error)
+
+
+def test_bytes_moved_under_another_dtype_are_no_difference():
+    ours, theirs = OpInfo("broadcast", 1, "float32", 4, root=0), OpInfo("broadcast", 4, "uint8", 4, root=0)
+    assert diagnose(report([ours, *sums(1)]), report([theirs, *sums(1)]), report([ours], IDLE)).ranks == [2]
+
+
+def test_rank_further_behind_than_the_record_is_long():
+    error = diagnose(report(sums(1) * 5000), report(sums(1) * 10, IDLE))
+    assert error.ranks == [1]
+    assert "never arrived at collective 10" in str(error)
+
+
+def test_ranks_that_wait_for_each_other():
+    error = diagnose(report([of(1)]), report([of(0)]), report([], IDLE))
+    assert error.ranks == [1]
+    assert "alive and waiting too, after recv of 4 uint8 from rank 0" in str(error)
+
+
+def test_rank_whose_gpu_is_late_and_then_nobody():
+    assert diagnose(report(sums(1)), report(sums(1), QUEUED), report(sums(1))).ranks == [1]
+    error = diagnose(report(sums(1)), report(sums(1)))
+    assert (error.ranks, "suspect the network" in str(error)) == ([], True)
+
+
+def test_rank_with_an_error_of_its_own_is_at_fault_whoever_is_behind():
+    error = diagnose(
+        report(sums(1)), report([], IDLE), trouble=diagnosis.RankFailure(0, "NcclError", "out of memory", [])
+    )
+    assert (type(error).__name__, error.ranks, str(error)) == (
+        "PeerLostError",
+        [0],
+        "rank 0 failed: NcclError: out of memory",
+    )
+
+
+def test_rank_that_reports_trouble_and_then_falls_silent():
+    assert diagnosis.diagnose(TIMEOUT, {1: report([], IDLE)}, [0]).ranks == [0]
+
+
+def test_replays_of_different_graphs_differ():
+    assert diagnose(report(replay_of(sums(1, 2))), report(replay_of(sums(1, 2)))).ranks == []
+    assert diagnose(report(replay_of(sums(1, 2))), report(replay_of(sums(2, 1)))).ranks == [1]
+    assert diagnose(report(replay_of([to(1)])), report(replay_of([of(0)])), report([], IDLE)).ranks == []
+
+
+def test_report_of_calls_with_many_sizes_stays_small():
+    record = FlightRecorder()
+    for number in range(2000):
+        record.write(OpInfo("all_to_all", 1, "int8", 1, sizes=(number,) * 1024, recv_sizes=(10**9,) * 1024))
+    assert len(json.dumps(record.report(IDLE))) < 2 << 20

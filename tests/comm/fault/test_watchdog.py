@@ -1,0 +1,266 @@
+"""The watchdog and the stopping of NCCL, seen through the recording stand-ins."""
+
+import math
+import threading
+import time
+from unittest import mock
+
+import pytest
+
+import pynccl_lite as pl
+from pynccl_lite.comm.fault import handler
+
+from ...fakes import UID, Array, Stream
+from ...jobs import ends_with, until
+from ...programs import python
+from ..backends.test_nccl import END, OUT, START, STREAM, X, interface
+
+
+def names(calls):
+    return [call[0].removeprefix("nccl") for call in calls]
+
+
+@pytest.mark.parametrize("way", ["eager", "side stream", "prepared", "group", "foreign", "replay", "last of many"])
+def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way):
+    heard = []
+    comm, x = fake.comm(timeout=0.3, on_failure=heard.append), Array(X, (4,))
+
+    def grouped():
+        with comm.group():
+            comm.all_reduce(x)
+
+    with pl.capture(comm) as graph:
+        comm.all_reduce(x)
+    call = {
+        "side stream": lambda: comm.all_reduce(x, stream=Stream(STREAM)),
+        "prepared": comm.prepare("all_reduce", x),
+        "group": grouped,
+        "foreign": lambda: comm.all_reduce(interface(X, (4,))),
+        "replay": graph.replay,
+    }.get(way, lambda: comm.all_reduce(x))
+    if way == "last of many":
+        comm._engine.watchdog._allowance = 0
+    call()
+    time.sleep(0.8)  # it has finished, so no clock runs
+    assert not heard
+    for _ in range(5 * (way == "last of many")):
+        call()
+    fake.set(FAKE_STUCK_AFTER=fake.records() + (way != "last of many"))  # the span's start is reached
+    began = time.monotonic()
+    call()
+    fake.calls()
+    until(lambda: heard, 2)
+    assert time.monotonic() - began > 0.3
+    with ends_with(pl.CollectiveTimeoutError, 1, [], "has failed: (all_reduce of 4|replay).* within 0.3 s"):
+        call()
+    time.sleep(0.4)
+    assert fake.calls() == [START, ("ncclCommAbort", comm.handle)]
+    comm.close()
+    assert fake.calls() == [END]
+
+
+def test_call_behind_other_work_gets_ten_timeouts(fake):
+    comm = fake.comm(timeout=0.15)
+    fake.set(FAKE_BUSY=1)
+    with ends_with(pl.CollectiveTimeoutError, 4, match="waited 1.5 s for earlier work on its stream", after=1.5):
+        comm.all_reduce(Array(X, (4,)))
+        until(lambda: "failed" in repr(comm))
+        comm.close()  # nothing else has told the program
+    comm.close()
+
+
+def test_error_inside_nccl_is_noticed_with_no_deadline_and_no_call(fake):
+    comm = fake.comm(timeout=math.inf)
+    fake.set(FAKE_ASYNC_ERROR=6)
+    until(lambda: "failed" in repr(comm), 2)
+    comm.close()  # no result was spoilt
+    assert "CommAbort" in names(fake.calls())
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_call_blocked_inside_nccl_is_ended_and_not_freed_under(fake, first):
+    comm, x = fake.comm(timeout=0.2), Array(X, (4,))
+    if not first:
+        comm.recv(x, 0)
+    fake.calls()
+    fake.set(FAKE_STALL=1)
+    with ends_with(pl.CollectiveTimeoutError, 3, after=0.2):
+        comm.recv(x, 0)
+        comm.synchronize()
+    comm.close()
+    assert names(fake.calls()) == ["GroupStart", "CommAbort", "Returned", "Recv", "GroupEnd"]
+
+
+@pytest.mark.parametrize(
+    ("library", "expected"),
+    [
+        ("new.so", ["GroupStart", "CommAbort", "Returned", "AllReduce", "GroupEnd"]),
+        ("old.so", ["Returned", "AllReduce", "CommAbort"]),
+    ],
+)
+def test_abort_from_another_thread_frees_only_after_the_call_has_returned(fake, library, expected):
+    fake.set(PYNCCL_LITE_NCCL_PATH=fake.folder / library)
+    comm, x = fake.comm(watch=False), Array(X, (4,))
+    for _ in range(2):
+        comm.all_reduce(x)
+    fake.calls()
+    fake.set(FAKE_STALL=1)
+    threads = [threading.Timer(0.1, comm.abort), threading.Timer(0.8, fake.set, kwargs={"FAKE_STALL": 0})]
+    for thread in threads:
+        thread.start()
+    comm.all_reduce(x)
+    for thread in threads:
+        thread.join()
+    assert names(fake.calls()) == expected
+
+
+def test_no_communicator_of_a_group_is_freed_under_its_first_connection(fake):
+    first, second = fake.comm(timeout=0.2), fake.comm(timeout=0.2)
+    fake.set(FAKE_STALL=1)
+    with pytest.raises(pl.CollectiveTimeoutError), first.group(), second.group():
+        for _ in range(8):  # each takes a while to notice the abort
+            first.send(Array(X, (4,)), 0)
+        second.recv(Array(OUT, (4,)), 0)
+    second.close()
+    assert [name for name in names(fake.calls()) if name in ("Recv", "GroupEnd")] == ["Recv", "GroupEnd", "GroupEnd"]
+
+
+def test_kernels_are_stopped_only_after_the_failure_is_in_the_log(fake):
+    fake.comm()
+    seen = []
+    with mock.patch.object(handler.log, "error", lambda *_: time.sleep(0.6) or seen.append(fake.calls())):
+        fake.set(FAKE_ASYNC_ERROR=6)
+        until(lambda: seen)
+    assert seen == [[]]
+    until(lambda: "CommAbort" in names(fake.calls()))
+
+
+@pytest.mark.parametrize("captured", [None, "ours", "plain", "plain, in a span"])
+def test_wait_for_other_work_is_long_unless_that_may_be_an_unseen_replay(fake, captured):
+    comm, x = fake.comm(timeout=0.15), Array(X, (4,))
+    if captured == "ours":
+        with pl.capture(comm):
+            comm.all_reduce(x)
+    elif captured:
+        with Stream(STREAM):
+            if "span" in captured:
+                comm._engine.watchdog._allowance = comm._engine.watchdog._singles = 0
+                comm.all_reduce(x)
+            comm._engine.gpu.begin_capture(STREAM)
+            comm.all_reduce(x)
+            comm._engine.gpu.end_capture(STREAM)
+    fake.set(FAKE_BUSY=1)
+    seconds = 1.5 if captured in (None, "ours") else 0.15
+    with ends_with(pl.CollectiveTimeoutError, seconds + 1, match=f"streams did not finish within {seconds} s"):
+        comm.synchronize()
+
+
+@pytest.mark.parametrize(("work", "status"), [("", 0), ("comm.all_reduce(x); time.sleep(1.5)", 1)])
+def test_exit_status_tells_of_garbage_and_not_of_other_work(fake_libraries, work, status):
+    program = f"""if True:
+        import ctypes, os, time, types
+        ctypes.CDLL({str(fake_libraries / "libcuda.so.1")!r})
+        import pynccl_lite as pl
+        x = types.SimpleNamespace(__cuda_array_interface__={interface(X, (4,)).__cuda_array_interface__})
+        comm = pl.Communicator(bytes(128), 0, 2, device=0, timeout=0.05)
+        os.environ["FAKE_BUSY"] = "1"
+        {work}
+        print("flushed", end="")
+    """
+    variables = {"PYNCCL_LITE_NCCL_PATH": fake_libraries / "new.so", "CUDA_VISIBLE_DEVICES": 0}
+    result = python("-c", program, env=variables, status=status)
+    assert (result.stdout, bool(result.stderr)) == ("flushed", bool(status))
+
+
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_exit_hooks_of_c_are_skipped_only_while_nccl_is_still_busy(fake_libraries, tmp_path, stuck):
+    program = f"""if True:
+        import ctypes, os, pathlib, sys, threading, types
+        ctypes.CDLL({str(fake_libraries / "libcuda.so.1")!r})
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"hook")), None)
+        import pynccl_lite as pl
+        comm = pl.Communicator(bytes(128), 0, 2, device=0)
+        os.environ["FAKE_STALL"] = "{stuck}"
+        x = types.SimpleNamespace(__cuda_array_interface__={interface(X, (4,)).__cuda_array_interface__})
+        thread = threading.Thread(target=comm.recv, args=(x, 1), daemon=True)
+        thread.start()
+        while thread.is_alive() and "stalled" not in pathlib.Path(os.environ["FAKE_LOG"]).read_text():
+            thread.join(0.01)
+        libc.puts(b"buffered")
+        sys.exit(7)
+    """
+    variables = {"PYNCCL_LITE_NCCL_PATH": fake_libraries / "old.so", "CUDA_VISIBLE_DEVICES": 0}
+    variables["FAKE_LOG"] = tmp_path / "log"
+    assert python("-c", program, env=variables, status=7).stdout == "buffered\n" + "hook\n" * (1 - stuck)
+
+
+def test_init_or_split_that_fails_or_stalls_is_aborted(fake):
+    def ending():
+        seen = []
+        until(lambda: seen.extend(names(fake.calls())) or "GroupEnd" in seen)
+        return [name for name in seen if name.startswith(("Comm", "Returned"))]
+
+    comm = fake.comm(timeout=0.2)
+    fake.set(FAKE_RESULT_ncclCommInitRankConfig=2)
+    pytest.raises(pl.NcclError, fake.comm).match("ncclSystemError")
+    assert ending() == ["CommInitRankConfig", "CommAbort"]
+    fake.set(FAKE_STALL_INIT=1)
+    pytest.raises(pl.CollectiveTimeoutError, fake.comm, timeout=0.2).match("not all ranks arrived within 0.2 s")
+    assert ending() == ["CommInitRankConfig", "CommAbort", "Returned"]
+    pytest.raises(pl.CollectiveTimeoutError, comm.split, 0)
+    comm.close()
+    assert ending() == ["CommSplit", "CommAbort", "CommAbort", "Returned"]
+
+
+def test_event_that_a_capture_took_over_is_not_asked_about(fake):
+    comm, x, stream = fake.comm(), Array(X, (4,)), Stream(STREAM)
+    gpu, comm._engine.watchdog._allowance = comm._engine.gpu, 0
+    comm.all_reduce(x)
+    time.sleep(0.25)
+    with stream:
+        for _ in range(3):
+            comm.all_reduce(x)
+        gpu.begin_capture(STREAM)
+        comm.all_reduce(x)
+        time.sleep(0.35)
+        comm.all_reduce(x)
+        time.sleep(0.25)
+        gpu.end_capture(STREAM)
+    until(lambda: comm._engine.activity() == "idle")
+    assert fake.calls("spoilt") == []
+    comm.barrier()
+
+
+def test_unwatched_calls_record_no_event(fake):
+    comm, x = fake.comm(watch=False), Array(X, (4,))
+    call, before = comm.prepare("all_reduce", x), fake.records()
+    for _ in range(3):
+        comm.all_reduce(x)
+        call()
+    assert fake.records() == before
+
+
+def test_communicators_that_share_resources_fail_together(fake):
+    for shared in (0, 1):
+        parent = fake.comm(split_share=shared)
+        parent.split(0).abort()
+        assert ("failed" in repr(parent)) == bool(shared)
+
+
+def test_sharing_of_resources_may_be_set_in_nccls_file(fake, tmp_path):
+    fake.set(NCCL_CONF_FILE=tmp_path / "nccl.conf")
+    for shared in (0, 1):
+        (tmp_path / "nccl.conf").write_text(f"NCCL_COMM_SPLIT_SHARE_RESOURCES={shared}\n")
+        parent = fake.comm(split_share=1 - shared)
+        parent.split(0).abort()
+        assert ("failed" in repr(parent)) == bool(shared)
+
+
+def test_bare_id_refuses_what_needs_a_rendezvous(fake):
+    pytest.raises(pl.ArgumentError, pl.Communicator, UID, 0, 2, check=True).match("over a rendezvous")
+    comm = fake.comm()
+    pytest.raises(pl.ArgumentError, comm.recover).match("bare id")
+    comm.all_reduce(Array(OUT, (4,)))
+    assert names(fake.calls()) == ["AllReduce"]
