@@ -19,14 +19,14 @@ def import_milliseconds(statement):
     return 1e3 * statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(15))
 
 
-def meeting_seconds(ranks):
+def rendezvous_seconds(ranks):
     """Each rank is a thread, with a real connection."""
     listener, deadline = listen(Address(LOOPBACK, 0)), Deadline(60)
-    address, card, start = Address(*listener.getsockname()), {"gpu": "0" * 32}, time.perf_counter()
+    address, info, start = Address(*listener.getsockname()), {"gpu": "0" * 32}, time.perf_counter()
 
     def meet(rank):
-        venue = address if rank else listener
-        handshake.meet(venue, rank, ranks, card, lambda _: {"id": "0" * 256}, b"", deadline).close()
+        endpoint = address if rank else listener
+        handshake.rendezvous(endpoint, rank, ranks, info, lambda _: {"id": "0" * 256}, b"", deadline).close()
 
     with ThreadPoolExecutor(ranks) as threads:
         list(threads.map(meet, range(ranks)))
@@ -36,4 +36,4 @@ def meeting_seconds(ranks):
 if __name__ == "__main__":
     for statement in ("import pynccl_lite", "from pynccl_lite import init"):
         print(f"{statement}: {import_milliseconds(statement):.1f} ms (median of 15 new processes)")
-    print(f"1,024 simulated ranks meet in {meeting_seconds(1024):.2f} s")
+    print(f"1,024 simulated ranks meet in {rendezvous_seconds(1024):.2f} s")

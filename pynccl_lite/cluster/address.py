@@ -12,6 +12,8 @@ LOOPBACK = "127.0.0.1"
 
 
 class Address(NamedTuple):
+    """A host and a TCP port. Its string is what `parse_address` reads."""
+
     host: str
     port: int
 
@@ -21,12 +23,13 @@ class Address(NamedTuple):
 
 def parse_address(text: str) -> Address:
     """Read "host:port", with an IPv6 host in brackets."""
-    match = isinstance(text, str) and re.fullmatch(r"(\[[\w:.%-]+\]|[\w.-]+):(\d{1,5})", text, re.ASCII)
-    if not match or not 0 < int(match[2]) < 65536 or (match[1][0] == "[" and not is_ipv6(match[1][1:-1])):
-        raise ArgumentError(
-            f"address is {text!r}, expected 'host:port' or '[IPv6 address]:port' with a port from 1 to 65535"
-        )
-    return Address(match[1].strip("[]"), int(match[2]))
+    if isinstance(text, str) and (match := re.fullmatch(r"(\[[\w:.%-]+\]|[\w.-]+):(\d{1,5})", text, re.ASCII)):
+        host, port = match[1].strip("[]"), int(match[2])
+        if 0 < port < 65536 and (is_ipv6(host) or not text.startswith("[")):
+            return Address(host, port)
+    raise ArgumentError(
+        f"address is {text!r}, expected 'host:port' or '[IPv6 address]:port' with a port from 1 to 65535"
+    )
 
 
 def is_ipv6(text: str) -> bool:
@@ -53,4 +56,4 @@ def listen(address: Address) -> socket.socket:
 
 def _is_alias_for_loopback(host: str, resolved: str) -> bool:
     """Debian maps a machine's own name to 127.0.1.1. Other machines mean a real interface by that name."""
-    return host == socket.gethostname() != "localhost" and ipaddress.ip_address(resolved).is_loopback
+    return host != "localhost" and host == socket.gethostname() and ipaddress.ip_address(resolved).is_loopback

@@ -16,11 +16,11 @@ def checked_timeout(seconds: object) -> float:
 
 
 class Deadline:
-    """It also passes, at once, when `alarm` returns something true."""
+    """A time `seconds` from now, which may be infinite. It also passes, at once, when `is_cancelled` says so."""
 
-    def __init__(self, seconds: float, alarm: Callable[[], object] | None = None) -> None:
+    def __init__(self, seconds: float, is_cancelled: Callable[[], bool] | None = None) -> None:
         self.seconds = seconds
-        self.alarm = alarm
+        self.is_cancelled = is_cancelled
         self._end = time.monotonic() + seconds
 
     def __str__(self) -> str:
@@ -28,18 +28,25 @@ class Deadline:
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() >= self._end or bool(self.alarm and self.alarm())
+        return time.monotonic() >= self._end or (self.is_cancelled is not None and self.is_cancelled())
 
     def left(self, at_most: float = 1e6) -> float:
         """Seconds left, in the range that sockets and locks accept: 0 would mean "do not block"."""
         return max(1e-3, min(at_most, self._end - time.monotonic()))
 
-    def nap(self, at_most: float = 1e6) -> float:
+    def remaining(self) -> float:
+        """Seconds left, to tell another rank. JSON has no infinity, so that is some 30 years."""
+        return self.left(1e9)
+
+    def poll_interval(self, at_most: float = 1e6) -> float:
         """How long to block before looking at `passed` again."""
-        return self.left(min(at_most, timing.CANCEL_POLL) if self.alarm else at_most)
+        if self.is_cancelled is not None:
+            at_most = min(at_most, timing.CANCEL_POLL)
+        return self.left(at_most)
 
     def wait(self, event: threading.Event) -> bool:
-        while not event.wait(self.nap()):
+        """Wait for the event, and tell whether it came in time."""
+        while not event.wait(self.poll_interval()):
             if self.passed:
                 return False
         return True

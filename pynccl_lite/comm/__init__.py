@@ -1,12 +1,8 @@
-"""The communicator, and the ways to get one.
-
-A call passes through `arrays` (pointer and layout), `plans` (checks, and the steps to run), `dispatch`
-(state, stream, launch) and an engine: `nccl_engine` for CUDA memory, `host_engine` for host memory.
-`watch` notices failures, and names the ranks at fault.
-"""
+"""The communicator, and the ways to get one. docs/architecture.md maps this folder, and traces a call and a failure."""
 
 from .communicator import Communicator, unique_id
-from .graphs.capture import Graph, capture
+from .graphs.capture import capture
+from .graphs.graph import Graph
 from .mesh import Mesh
 from .metrics import reduce_metrics
 from .preemption import Preemption

@@ -1,210 +1,174 @@
-"""From ranks that know where to meet, to an engine: at the start, for a split, and after a failure."""
+"""Making a communicator's parts: through a rendezvous, from a bare id, by a split, and after a failure.
+
+Each way makes a lifecycle, then a fault handler, then a backend, and last the `Core`.
+"""
 
 import functools
 import hashlib
 import json
-import socket
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 
+from .. import timing
 from ..cluster.address import Address, listen, parse_address
 from ..cluster.deadline import Deadline
-from ..cluster.rendezvous import framing, handshake
+from ..cluster.rendezvous import handshake
 from ..cluster.rendezvous.endpoint import Endpoint
-from ..cluster.rendezvous.handshake import Card, Meeting
-from ..errors import ArgumentError, ClosedError, Error, MismatchError, name_ranks
+from ..cluster.rendezvous.protocol import Decide, RankInfo, Rendezvous
+from ..errors import ArgumentError, ClosedError, Error
 from ..nccl import Library, UniqueId
-from ..nccl.settings import settings
+from . import compatibility
 from .arrays.device import HOST, open_gpu
 from .backends.base import Backend
-from .backends.host.sockets import doorway
+from .backends.host.sockets import private_listener
 from .backends.nccl.backend import NcclBackend
-from .fault.handler import Health
-from .ops import nvtx
-from .ops.state import State
+from .core import Core
+from .fault.announce import Identity
+from .fault.handler import FaultHandler, MeshLink
+from .lifecycle import Lifecycle
+from .ops.blocking import require_eager
 from .options import Options
-from .shutdown import Lifetime
-
-_FREEING_SECONDS = 1.0
-# Ranks that differ in these choose different algorithms or transports, and may hang or fail without saying why.
-PROTOCOL_VARIABLES = tuple(
-    f"NCCL_{name}"
-    for names in (
-        "ALGO PROTO BUFFSIZE NTHREADS MIN_NCHANNELS MAX_NCHANNELS MIN_CTAS MAX_CTAS P2P_NET_CHUNKSIZE",
-        "NET IB_DISABLE P2P_DISABLE P2P_LEVEL SHM_DISABLE PXN_DISABLE CROSS_NIC",
-        "NVLS_ENABLE COLLNET_ENABLE MNNVL_ENABLE CUMEM_ENABLE CUMEM_HOST_ENABLE WIN_ENABLE RUNTIME_CONNECT",
-    )
-    for name in names.split()
-)
 
 
-def meet(
-    find_venue: Callable[[Deadline], Endpoint],
+def from_rendezvous(
+    find_endpoint: Callable[[Deadline], Endpoint],
     rank: int,
-    size: int,
-    index: int,
+    world_size: int,
+    device: int,
     options: Options,
-    key: bytes,
+    token: bytes,
     seconds: float,
-) -> Backend:
-    variables = {name: value.text for name, value in settings().items()}
+) -> Core:
+    """Meet the other ranks, and connect the backend. Each of the two gets `seconds`."""
 
-    def agree(card: Card, decide: handshake.Decide) -> Meeting:
-        card |= {"machine": _machine(), "check": str(options.check), "watch": str(options.watch)}
-        card |= {name: variables[name][:200] for name in PROTOCOL_VARIABLES if name in variables}
+    def meet(info: RankInfo, decide: Decide) -> tuple[Rendezvous, FaultHandler]:
         deadline = Deadline(seconds)
-        venue = find_venue(deadline) if size > 1 else None
-        meeting = handshake.meet(venue, rank, size, card, decide, key, deadline)
-        with ExitStack() as on_error:
-            on_error.callback(meeting.close)
-            for warning in meeting.decision["warnings"]:
-                warnings.warn(warning, RuntimeWarning, stacklevel=5)
-            on_error.pop_all()
-        return meeting
+        endpoint = find_endpoint(deadline) if world_size > 1 else None
+        met = handshake.rendezvous(endpoint, rank, world_size, info, decide, token, deadline)
+        try:
+            for warning in met.decision["warnings"]:
+                warnings.warn(warning, RuntimeWarning, stacklevel=5)  # at the user's call of init or connect
+        except BaseException:  # a filter has made it an error
+            met.close()
+            raise
+        return met, FaultHandler(Identity(met.name, rank, world_size), options, Lifecycle(), met)
 
-    if index == HOST:
+    if device == HOST:
         from .backends.host.backend import HostBackend  # NumPy is slow to import
 
-        with doorway(size) as door:
-            meeting = agree({"engine": "host", "door": door.getsockname()}, _decide_for_host)
-            with _starting(Health(meeting.name, rank, size, options, meeting)) as health:
-                return HostBackend(door, meeting.decision["doors"], health, health.deadline(seconds))
-    library, gpu = _library_for(options), open_gpu(index)
-    card = {"engine": "nccl", "nccl": library.version, "gpu": gpu.uuid, "host id": variables.get("NCCL_HOSTID", "")}
-    meeting = agree(card, functools.partial(_decide_for_nccl, library))
-    with _starting(Health(meeting.name, rank, size, options, meeting)) as health:
-        return NcclBackend.join(
-            library, gpu, UniqueId.from_bytes(bytes.fromhex(meeting.decision["id"])), health, health.deadline(seconds)
+        with private_listener(world_size) as listener:
+            info = compatibility.describe_host_rank(options, listener.getsockname())
+            met, faults = meet(info, compatibility.decide_for_host)
+            with _starting(faults):
+                return Core(HostBackend(listener, met.decision["doors"], faults, faults.deadline(seconds)))
+    library, gpu = _load_nccl(options), open_gpu(device)
+    info = compatibility.describe_nccl_rank(options, library, gpu)
+    met, faults = meet(info, functools.partial(compatibility.decide_for_nccl, library))
+    with _starting(faults):
+        uid = UniqueId.from_bytes(bytes.fromhex(met.decision["id"]))
+        return Core(NcclBackend.join(library, gpu, uid, faults, faults.deadline(seconds)))
+
+
+def from_unique_id(uid: UniqueId, rank: int, world_size: int, device: int, options: Options) -> Core:
+    """With no rendezvous, and so with no control channel."""
+    library, gpu = _load_nccl(options), open_gpu(device)
+    faults = FaultHandler(Identity(_name_from(bytes(uid)), rank, world_size), options, Lifecycle())
+    with _starting(faults):
+        return Core(NcclBackend.join(library, gpu, uid, faults, faults.deadline()))
+
+
+def split(parent: Backend, color: int | None, key: int, mesh: MeshLink | None) -> Core | None:
+    """The ranks of each color hold a rendezvous of their own, so they can name each other when the parent has gone."""
+    options, lifecycle = parent.faults.options, Lifecycle()
+    name = _name_from(f"{parent.faults.identity.name} {next(parent.split_numbers)} {color}".encode())
+    faults = None
+    if parent.faults.control:  # or else a peer may be another program, and nothing of ours may be sent
+        faults = _meet_for_split(parent, color, key, lifecycle, mesh)
+
+    def make_faults(rank: int, world_size: int) -> FaultHandler:
+        return faults or FaultHandler(Identity(name, rank, world_size), options, lifecycle, mesh=mesh)
+
+    try:
+        backend = parent.split(color, key, lifecycle, make_faults)
+    except BaseException:
+        _abandon(lifecycle, faults, "could not finish a split")
+        raise
+    return None if backend is None else Core(backend)
+
+
+def _meet_for_split(
+    parent: Backend, color: int | None, key: int, lifecycle: Lifecycle, mesh: MeshLink | None
+) -> FaultHandler | None:
+    """Every rank listens, and sends its address through the parent. Each color then meets at its first rank's."""
+    control, deadline = parent.faults.control, parent.faults.deadline()
+    assert control
+    with listen(Address(control.host, 0)) as listener:
+        own = [color, key, parent.rank, str(Address(control.host, listener.getsockname()[1]))]
+        everyone = [json.loads(data) for data in parent.all_gather_bytes(json.dumps(own).encode())]
+        if color is None:
+            return None
+        members = sorted(entry for entry in everyone if entry[0] == color)
+        rank, world_size = members.index(own), len(members)
+        endpoint = listener if rank == 0 else parse_address(members[0][-1])
+        met = handshake.rendezvous(endpoint, rank, world_size, {}, lambda _: {}, control.token, deadline)
+    return FaultHandler(Identity(met.name, rank, world_size), parent.faults.options, lifecycle, met, mesh)
+
+
+def recover(old: Core, seconds: float) -> Core:
+    """A fresh start among the survivors. ncclCommShrink fails once a rank has died in a collective."""
+    faults, control = old.faults, old.faults.control
+    if faults.lifecycle.is_closed():
+        raise ClosedError(f"recover: {faults.lifecycle.why_closed()}")
+    if control is None:
+        reason = "this communicator was made from a bare id" if faults.options.watch else "watch=False closed it"
+        raise ArgumentError(f"recover: the survivors find each other over the rendezvous, and {reason}")
+    require_eager(old.dispatcher, "recover", "it waits for the other ranks")
+    faults.fail_quietly(Error("it called recover()"))  # if it has not failed yet, this fails the others too
+    with listen(Address(control.host, 0)) as listener:
+        try:
+            own_address = Address(control.host, listener.getsockname()[1])
+            survivors, address = control.find_survivors(own_address, Deadline(seconds))
+        finally:  # before the new one starts, which may need its memory
+            old.shutdown.end(seconds=timing.RECOVERY_TEARDOWN_WAIT)
+        rank = survivors.index(old.backend.rank)
+        endpoint = listener if rank == 0 else address
+        return from_rendezvous(
+            lambda _: endpoint, rank, len(survivors), old.backend.device, faults.options, control.token, seconds
         )
 
 
-def join(uid: UniqueId, rank: int, size: int, index: int, options: Options) -> Backend:
-    """With no rendezvous."""
-    library, gpu = _library_for(options), open_gpu(index)
-    with _starting(Health(_name_from(bytes(uid)), rank, size, options)) as health:
-        return NcclBackend.join(library, gpu, uid, health, health.deadline())
-
-
-def split(parent: Backend, color: int | None, key: int) -> Backend | None:
-    """A part meets anew, so that it has names of its own for its ranks, however long the parent lives."""
-    liaison, deadline, options = parent.health.liaison, parent.health.deadline(), parent.health.options
-    name = _name_from(f"{parent.health.name} {next(parent.splits)} {color}".encode())
-    unmet = functools.partial(Health, name, options=options)
-    if liaison is None:  # a peer may be another program, so nothing of ours may be sent
-        return parent.split(color, key, unmet)
-    with listen(Address(liaison.host, 0)) as listener:
-        offer = [color, key, parent.rank, str(Address(liaison.host, listener.getsockname()[1]))]
-        offers = map(json.loads, parent.all_gather_bytes(json.dumps(offer).encode()))
-        if color is None:
-            return parent.split(None, key, unmet)
-        members = sorted(each for each in offers if each[0] == color)
-        rank, size = members.index(offer), len(members)
-        venue = parse_address(members[0][-1]) if rank else listener
-        meeting = handshake.meet(venue, rank, size, {}, lambda _: {}, liaison.key, deadline)
-        health = Health(meeting.name, rank, size, options, meeting)
-        try:
-            return parent.split(color, key, lambda *_: health)
-        except BaseException:
-            health.end("could not finish a split")
-            health.hang_up()
-            raise
-
-
-def recover(state: State, lifetime: Lifetime, seconds: float) -> Backend:
-    """A fresh start among the survivors. ncclCommShrink fails once a rank has died in a collective."""
-    health, liaison = state.health, state.health.liaison
-    if state.closed:
-        raise ClosedError(f"recover: {state.closed}")
-    if liaison is None:
-        reason = "this communicator was made from a bare id" if health.record else "watch=False closed it"
-        raise ArgumentError(f"recover: the survivors find each other over the rendezvous, and {reason}")
-    state.require_eager("recover", "it waits for the other ranks")
-    health.give_up(Error("it called recover()"))
-    with listen(Address(liaison.host, 0)) as listener:
-        deadline = Deadline(seconds)
-        try:
-            liaison.ask_to_recover(Address(liaison.host, listener.getsockname()[1]), deadline)
-            survivors, address = liaison.survivors(deadline)
-        finally:
-            # Its memory may be needed. But a graph that we do not know of can hold it for good.
-            lifetime.end(None, _FREEING_SECONDS)
-        rank = survivors.index(health.rank)
-        venue = address if rank else listener
-        return meet(lambda _: venue, rank, len(survivors), state.engine.device, health.options, liaison.key, seconds)
-
-
 @contextmanager
-def _starting(health: Health) -> Iterator[Health]:
+def _starting(faults: FaultHandler) -> Iterator[None]:
+    """Around connecting a backend. An error is diagnosed like any other, and then the communicator is aborted."""
     try:
-        yield health
+        yield
     except BaseException as error:
         try:
-            raise (health.blame(error) if isinstance(error, Error) else error) from None
+            if isinstance(error, Error):
+                raise faults.report(error) from None
+            raise
         finally:
-            health.end(f"failed to start ({type(error).__name__})")
-            health.hang_up()
+            _abandon(faults.lifecycle, faults, f"failed to start ({type(error).__name__})")
 
 
-def _library_for(options: Options) -> Library:
-    """Refuse what it cannot do, before any other rank is involved."""
+def _abandon(lifecycle: Lifecycle, faults: FaultHandler | None, reason: str) -> None:
+    """Abort a communicator that never started, and so has no `Shutdown`."""
+    lifecycle.begin_close()
+    try:
+        if faults:
+            faults.say_goodbye(reason)
+    finally:
+        lifecycle.finish_close(abort=True)
+    if faults:
+        faults.disconnect()
+
+
+def _load_nccl(options: Options) -> Library:
     library = Library(options.library)
-    library.config(**options.config)
-    if options.nvtx:
-        nvtx.functions()
+    library.config(**options.config)  # refuses what this version lacks, before any other rank is involved
     return library
 
 
 def _name_from(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:8]
-
-
-def _machine() -> str:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{socket.gethostname()} (boot {boot.read(8)})"
-    return socket.gethostname()
-
-
-def _decide(cards: list[Card]) -> framing.Message:
-    _require_same(cards, "engine", "ranks must all be on GPUs or all on the CPU")
-    for keyword in ("check", "watch"):
-        _require_same(cards, keyword, "ranks must agree on whether to compare and to watch their calls")
-    differing = [(name, camps) for name in PROTOCOL_VARIABLES if len(camps := _ranks_by(cards, name)) > 1]
-    return {"warnings": [f"{name} differs between ranks: {_spell(camps)}" for name, camps in differing]}
-
-
-def _decide_for_host(cards: list[Card]) -> framing.Message:
-    decision = _decide(cards)
-    _require_same(cards, "machine", "the host engine joins the ranks of one machine only")
-    return decision | {"doors": [card.get("door", "") for card in cards]}
-
-
-def _decide_for_nccl(library: Library, cards: list[Card]) -> framing.Message:
-    decision = _decide(cards)
-    _require_same(cards, "nccl", "ranks must use one version of NCCL")
-    for (gpu, _), ranks in _ranks_by(cards, "gpu", "host id").items():
-        if len(ranks) > 1:
-            raise MismatchError(
-                f"{name_ranks(ranks)} are on the same GPU ({gpu}), expected one each. "
-                "Give each its own device, or test on one GPU with share_gpu=True (--share-gpu).",
-                ranks,
-            )
-    return decision | {"id": library.unique_id().hex()}
-
-
-def _ranks_by(cards: list[Card], *keys: str) -> dict[tuple[str, ...], list[int]]:
-    ranks = defaultdict(list)
-    for rank, card in enumerate(cards):
-        ranks[tuple(card.get(key, "unset") for key in keys)].append(rank)
-    return ranks
-
-
-def _spell(camps: dict[tuple[str, ...], list[int]]) -> str:
-    return "; ".join(f"{value} on {name_ranks(ranks)}" for (value,), ranks in list(camps.items())[:16])
-
-
-def _require_same(cards: list[Card], key: str, rule: str) -> None:
-    if len(camps := _ranks_by(cards, key)) > 1:
-        odd = [rank for camp in [*camps.values()][1:] for rank in camp]
-        raise MismatchError(f"{rule}, but the {key} is {_spell(camps)}", odd)

@@ -1,4 +1,4 @@
-"""The public face of a communicator."""
+"""The public face of a communicator. Its methods check their plain arguments, and hand over to its `Core`."""
 
 import itertools
 import json
@@ -19,15 +19,16 @@ from . import bootstrap
 from .arguments import checked_rank, checked_rank_and_size, integer
 from .arrays.device import Device, choose_device, device_at, spell_device
 from .arrays.layout import Array
-from .backends.base import Backend
 from .backends.steps import BARRIER
+from .core import Core
+from .fault.announce import save_record
 from .fault.flight_recorder import OpInfo
+from .fault.handler import MeshLink
 from .ops import groups, plans, prepared
-from .ops.dispatch import Dispatcher
+from .ops.blocking import blocking_call, require_eager
 from .ops.reductions import reduce_op_name
 from .options import OnFailure, checked_options
 from .registration import Registration
-from .shutdown import Lifetime
 
 Sizes = Sequence[int] | None
 
@@ -42,56 +43,104 @@ _keys = map(str, itertools.count())
 
 
 def unique_id() -> bytes:
-    """128 bytes that name one new communicator: make them on one rank, and hand them to the others."""
+    """Make an id for one new communicator, to hand to `Communicator` on every rank.
+
+    This process must live until all the ranks have joined.
+
+    Returns:
+        NCCL's 128 bytes.
+
+    Raises:
+        Error: libnccl cannot be loaded, or fails.
+    """
     return Library().unique_id()
 
 
 class Communicator:
-    """A set of ranks that exchange arrays. Use it from one thread at a time.
+    """A set of ranks that exchange arrays. `init`, `connect` and `spawn` give one. Use it from one thread at a time.
 
-    Data calls take torch, CuPy and NumPy arrays, and any with `__cuda_array_interface__` or `__dlpack__`.
-    On a GPU they are enqueued on `stream`, else on `change_state`'s, else on the array library's current one.
-    `root`, `dst` and `src` count within this communicator, and `sizes` count rows of the first dimension.
+    Every rank makes the same collective calls in the same order. The data calls, from `all_reduce` to `recv`, take
+    contiguous arrays on its device: torch's, CuPy's, NumPy's, and any with `__cuda_array_interface__` or `__dlpack__`.
+    On a GPU they only enqueue: on `stream`, else on `change_state`'s, else on the array library's current one. A
+    `stream` is torch's or CuPy's, an object with `__cuda_stream__`, or a raw handle.
+
+    Beside the errors that a method lists, any that communicates raises `ClosedError` after the end, `DisabledError`
+    while disabled, and the communicator's `failure` once it has one: a `CollectiveTimeoutError`, `PeerLostError`,
+    `MismatchError` or `NcclError`.
+
+    As a context manager it closes at the end of the block, or aborts after an exception other than `sys.exit(0)`.
+
+    Attributes:
+        rank: This rank's number, from 0.
+        world_size: The number of ranks.
+        device: "cpu" or "cuda:N", with the `type` and `index` of a torch device.
+        engine: "nccl" on a GPU, and "host" on the CPU.
     """
 
     rank: int
     world_size: int
     device: Device
-    engine: str  # "nccl" or "host"
+    engine: str
 
     def __init__(
-        self, unique_id: bytes, rank: int, world_size: int, *, device: object = None, timeout: float = DEFAULT_TIMEOUT,
-        check: bool = False, on_failure: OnFailure = "raise", watch: bool = True, nvtx: bool = False,
+        self,
+        unique_id: bytes,
+        rank: int,
+        world_size: int,
+        *,
+        device: object = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        check: bool = False,
+        on_failure: OnFailure = "raise",
+        watch: bool = True,
+        nvtx: bool = False,
         **config: int | str,
-    ) -> None:  # fmt: skip
-        """Join through NCCL alone, with no rendezvous: the peers need not be pynccl_lite programs."""
-        uid, options = UniqueId.from_bytes(unique_id), checked_options(timeout, check, on_failure, watch, nvtx, config)
+    ) -> None:
+        """Join through NCCL alone, so the peers need not be pynccl_lite programs. Its errors then name no ranks.
+
+        Args:
+            unique_id: What `unique_id()` gave on one rank.
+            rank: This rank's number.
+            world_size: The number of ranks.
+            device: The GPU. None is the thread's current one, or else the rank modulo the number of GPUs.
+            timeout: Seconds that a call may be outstanding, or `math.inf`.
+            check: Must be False, since comparing calls needs a rendezvous.
+            on_failure: "raise", "exit" to end the process, or a function to call with the error.
+            watch: False drops the call record and the watchdog, for a cheaper call.
+            nvtx: Whether to put an NVTX range round each call.
+            **config: Fields of NCCL's ncclConfig_t, as NCCL spells them or in snake case.
+
+        Raises:
+            ArgumentError: An argument is wrong, or there is no GPU.
+            CollectiveTimeoutError: Not all ranks came within the timeout.
+            NcclError: NCCL could not connect them.
+        """
+        uid = UniqueId.from_bytes(unique_id)
+        options = checked_options(timeout, check, on_failure, watch, nvtx, config)
         rank, world_size = checked_rank_and_size(rank, world_size)
         if check:
             raise ArgumentError("check is True, but ranks compare calls over a rendezvous; use connect or init")
         if spell_device(device) == "cpu" or (device is None and not cuda.device_count()):
             raise ArgumentError("a unique id needs a GPU, and there is none in use; on the CPU use connect or init")
         index = choose_device(device, preferred=rank, keep_current=True)
-        self._adopt(bootstrap.join(uid, rank, world_size, index, options))
+        self._attach(bootstrap.from_unique_id(uid, rank, world_size, index, options))
 
-    @classmethod
-    def _over(cls, engine: Backend) -> "Communicator":
-        comm = cls.__new__(cls)
-        comm._adopt(engine)
-        return comm
-
-    def _adopt(self, engine: Backend) -> None:
-        self.rank, self.world_size, self.engine = engine.rank, engine.world_size, engine.name
-        self.device = device_at(engine.device)
-        self._engine = engine
-        self._dispatcher = Dispatcher(engine)
-        self._lifetime = Lifetime(self._dispatcher)
+    def _attach(self, core: Core) -> None:
+        self.rank = core.backend.rank
+        self.world_size = core.backend.world_size
+        self.device = device_at(core.backend.device)
+        self.engine = core.backend.name
+        self._core = core
+        self._dispatcher = core.dispatcher
         self._key = next(_keys)
         by_key[self._key] = self
-        engine.health.activity = engine.activity
 
     def __repr__(self) -> str:
-        state = ", closed" if self._dispatcher.closed else ", failed" if self._dispatcher.failure else ""
+        state = ""
+        if self._core.faults.lifecycle.is_closed():
+            state = ", closed"
+        elif self.failure is not None:
+            state = ", failed"
         return f"<Communicator rank {self.rank} of {self.world_size} on {self.device}, {self.engine} engine{state}>"
 
     def __reduce__(self) -> Any:
@@ -100,51 +149,156 @@ class Communicator:
     @property
     def stream(self) -> Any:
         """A side stream fit for capture: torch's if torch is imported, else CuPy's. None on the CPU."""
-        return self._engine.streams.own.for_user() if self._engine.streams else None
+        streams = self._core.backend.streams
+        return streams.own.for_user() if streams else None
 
     @property
     def disabled(self) -> bool:
+        """Whether `change_state(enable=False)` is in force."""
         return not self._dispatcher.enabled
 
-    # Data
+    @property
+    def failure(self) -> BaseException | None:
+        """None, or the error that the communicator failed with. It stays after closing.
+
+        Any thread may read it, and it never waits. So None does not mean that enqueued calls have finished well.
+        """
+        return self._core.faults.lifecycle.failure
+
+    # Data calls. A string as `op`, and None as `sizes`, are the usual cases, and are spared a function call.
 
     def all_reduce(self, x: Array, *, op: object = "sum", out: Array | None = None, stream: Any = None) -> Array:
-        """Reduce x over all ranks: in place, unless `out` is given."""
+        """Reduce x over all ranks, and give each the result.
+
+        Args:
+            x: This rank's values. Without `out`, the result replaces them.
+            op: "sum", "prod", "max", "min", "avg", or torch's ReduceOp for one.
+            out: For the result, with x's dtype and number of elements.
+            stream: The stream to enqueue on.
+
+        Returns:
+            `out`, or else x.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
         return self._dispatcher.run(plans.all_reduce, x, out, op if type(op) is str else reduce_op_name(op), stream)
 
     def reduce(
         self, x: Array, root: int = 0, *, op: object = "sum", out: Array | None = None, stream: Any = None
     ) -> Array | None:
-        """Like `all_reduce` on the root. Elsewhere it writes nothing and returns None."""
+        """Reduce x over all ranks, and give the root the result.
+
+        Args:
+            x: This rank's values. On the root, without `out`, the result replaces them.
+            root: The rank that gets the result.
+            op: As for `all_reduce`.
+            out: For the result, with x's dtype and number of elements.
+            stream: The stream to enqueue on.
+
+        Returns:
+            On the root `out`, or else x. None on the other ranks, where nothing is written.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
         return self._dispatcher.run(plans.reduce, x, out, (root, op if type(op) is str else reduce_op_name(op)), stream)
 
     def broadcast(self, x: Array, root: int = 0, *, out: Array | None = None, stream: Any = None) -> Array:
-        """Copy the root's x into every rank's x, or into its `out`."""
+        """Copy the root's x to every rank.
+
+        Args:
+            x: On the root, the values. Elsewhere, without `out`, they are written here.
+            root: The rank that has the values.
+            out: For the copy, with x's dtype and number of elements.
+            stream: The stream to enqueue on.
+
+        Returns:
+            `out`, or else x.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
         return self._dispatcher.run(plans.broadcast, x, out, root, stream)
 
     def all_gather(self, x: Array, *, out: Array | None = None, sizes: Sizes = None, stream: Any = None) -> Array:
-        """Join all ranks' x in rank order: (k, ...) gives (n * k, ...), and a scalar gives (n,)."""
-        return self._dispatcher.run(plans.all_gather, x, out, sizes if sizes is None else _frozen(sizes), stream)
+        """Join all ranks' x in rank order: (k, ...) gives (n * k, ...), and a scalar gives (n,).
+
+        Args:
+            x: This rank's rows.
+            out: For the result. x may be this rank's own part of it.
+            sizes: Each rank's number of rows, if they differ. It is the same list on all ranks.
+            stream: The stream to enqueue on.
+
+        Returns:
+            `out`, or else a new array of x's library.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
+        return self._dispatcher.run(plans.all_gather, x, out, None if sizes is None else _as_tuple(sizes), stream)
 
     def gather(
         self, x: Array, root: int = 0, *, out: Array | None = None, sizes: Sizes = None, stream: Any = None
     ) -> Array | None:
-        """Like `all_gather` on the root. Elsewhere it writes nothing and returns None."""
-        options = root, sizes if sizes is None else _frozen(sizes)
+        """Join all ranks' x in rank order, on the root alone.
+
+        Args:
+            x: This rank's rows.
+            root: The rank that gets the result.
+            out: For the result, on the root.
+            sizes: Each rank's number of rows, if they differ. It is the same list on all ranks.
+            stream: The stream to enqueue on.
+
+        Returns:
+            On the root `out`, or else a new array of x's library. None on the other ranks.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
+        options = root, None if sizes is None else _as_tuple(sizes)
         return self._dispatcher.run(plans.gather, x, out, options, stream)
 
     def reduce_scatter(
         self, x: Array, *, op: object = "sum", out: Array | None = None, sizes: Sizes = None, stream: Any = None
     ) -> Array:
-        """Reduce x, and give each rank its rows: (n * k, ...) gives (k, ...)."""
-        options = op if type(op) is str else reduce_op_name(op), sizes if sizes is None else _frozen(sizes)
+        """Reduce x over all ranks, and give each its rows of the result: (n * k, ...) gives (k, ...).
+
+        Args:
+            x: This rank's values.
+            op: As for `all_reduce`.
+            out: For this rank's rows. It may be this rank's own part of x.
+            sizes: Each rank's number of rows, if they differ. It is the same list on all ranks.
+            stream: The stream to enqueue on.
+
+        Returns:
+            `out`, or else a new array of x's library.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
+        options = op if type(op) is str else reduce_op_name(op), None if sizes is None else _as_tuple(sizes)
         return self._dispatcher.run(plans.reduce_scatter, x, out, options, stream)
 
     def scatter(
         self, x: Array | None, root: int = 0, *, out: Array | None = None, sizes: Sizes = None, stream: Any = None
     ) -> Array:
-        """Give each rank its rows of the root's x. Off the root, x is None and `out` is required."""
-        options = root, sizes if sizes is None else _frozen(sizes)
+        """Give each rank its rows of the root's x: (n * k, ...) gives (k, ...).
+
+        Args:
+            x: The values on the root, and None elsewhere.
+            root: The rank that has the values.
+            out: For this rank's rows. Only the root can do without it.
+            sizes: Each rank's number of rows, if they differ. It is the same list on all ranks.
+            stream: The stream to enqueue on.
+
+        Returns:
+            `out`, or else a new array of x's library.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
+        options = root, None if sizes is None else _as_tuple(sizes)
         return self._dispatcher.run(plans.scatter, x, out, options, stream)
 
     def all_to_all(
@@ -156,140 +310,342 @@ class Communicator:
         recv_sizes: Sizes = None,
         stream: Any = None,
     ) -> Array:
-        """Send rank r the r-th part of x, and join the parts received in rank order."""
+        """Send rank r the r-th part of x, and join the parts received in rank order.
+
+        Args:
+            x: The rows to send.
+            out: For the rows received. It may not overlap x.
+            send_sizes: The number of rows for each rank. Without it, the parts are equal.
+            recv_sizes: The number of rows from each rank. It goes together with `send_sizes`.
+            stream: The stream to enqueue on.
+
+        Returns:
+            `out`, or else a new array of x's library.
+
+        Raises:
+            ArgumentError: An argument is wrong. Nothing is enqueued.
+        """
         even = send_sizes is None and recv_sizes is None
-        options = (None, None) if even else (_frozen(send_sizes), _frozen(recv_sizes))
+        options = (None, None) if even else (_as_tuple(send_sizes), _as_tuple(recv_sizes))
         return self._dispatcher.run(plans.all_to_all, x, out, options, stream)
 
     def send(self, x: object, dst: int, *, stream: Any = None) -> None:
-        """Send x. Sends and receives that depend on each other belong in one `group()`."""
+        """Send x to one rank. Sends and receives that depend on each other belong in one `group()`.
+
+        Args:
+            x: The values.
+            dst: The rank that calls `recv`.
+            stream: The stream to enqueue on.
+
+        Raises:
+            ArgumentError: An argument is wrong, or `dst` is this rank outside a group. Nothing is enqueued.
+        """
         self._dispatcher.run(plans.send, x, None, dst, stream)
 
     def recv(self, x: Array, src: int, *, stream: Any = None) -> Array:
-        """Receive into x."""
+        """Receive what one rank sends.
+
+        Args:
+            x: For the values. It has as many bytes as are sent.
+            src: The rank that calls `send`.
+            stream: The stream to enqueue on.
+
+        Returns:
+            x.
+
+        Raises:
+            ArgumentError: An argument is wrong, or `src` is this rank outside a group. Nothing is enqueued.
+        """
         return self._dispatcher.run(plans.recv, x, None, src, stream)
 
     def prepare(self, name: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        """Check a data call once, and return a function that makes it, on the same memory and stream."""
+        """Check a data call once, to make it many times on the same memory and stream.
+
+        Args:
+            name: The data call, such as "all_reduce".
+            *args: Its arguments. Do not resize the arrays afterwards, or replace their storage.
+            **kwargs: Its keywords.
+
+        Returns:
+            A function that makes the call and returns its result. It keeps the arrays alive.
+
+        Raises:
+            ArgumentError: `name` is no data call, or that call would refuse the arguments.
+        """
         if name not in _DATA_CALLS:
             raise ArgumentError(f"prepare: name is {name!r}, expected one of {', '.join(_DATA_CALLS)}")
-        return prepared.repeatable(prepared.collect(self._dispatcher, getattr(self, name), *args, **kwargs))
+        call = prepared.collect(self._dispatcher, getattr(self, name), *args, **kwargs)
+        return prepared.repeatable(self._dispatcher, call)
 
     def group(self) -> AbstractContextManager[None]:
-        """Launch the block's calls as one, at its end. After an exception in it, nothing is launched."""
+        """Launch a block's data calls as one, at its end. After an exception in the block, none is launched.
+
+        Returns:
+            A context manager. Groups nest, across communicators too, and the outermost launches.
+
+        Raises:
+            ArgumentError: One call writes memory that another uses, or a send to oneself has no matching recv.
+        """
         return groups.group(self._dispatcher)
 
     @contextmanager
     def change_state(self, enable: bool | None = True, stream: Any = None) -> Iterator[None]:
-        """Enable or disable the communicator for a block, and choose the stream. None keeps either as it is."""
-        dispatcher = self._dispatcher
-        dispatcher.require_open("change_state")
-        if stream is not None:
-            dispatcher.handle_of(stream, "change_state")
-        before = dispatcher.set(
-            enabled=dispatcher.enabled if enable is None else bool(enable),
-            stream=dispatcher.stream if stream is None else stream,
-        )
-        try:
-            yield
-        finally:
-            dispatcher.set(**before)
+        """Enable or disable the communicator for a block, and choose its stream. It holds for all threads.
 
-    # Calls that wait
+        Args:
+            enable: While False, calls raise `DisabledError`. None keeps it as it is.
+            stream: For calls that name no stream of their own. None keeps it as it is.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            ArgumentError: `stream` is no stream of this communicator's GPU.
+        """
+        self._core.faults.require_open("change_state")
+        if stream is None:
+            stream = self._dispatcher.stream
+        else:
+            self._dispatcher.stream_handle(stream, "change_state")  # only to check it
+        enabled = self._dispatcher.enabled if enable is None else bool(enable)
+        with self._dispatcher.override(enabled=enabled, stream=stream):
+            yield
+
+    # Calls that wait. Each begins with what `synchronize` does.
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for this communicator's calls and replays, its own stream, and the thread's current stream."""
-        with self._dispatcher.waiting("synchronize", None, self._deadline(timeout)):
-            self._engine.tidy()
+        """Wait for this communicator's calls and replays, its own stream, and the thread's current stream.
+
+        Once it has returned, their results can be trusted.
+
+        Args:
+            timeout: Seconds to wait. Without it, each call has the communicator's timeout.
+
+        Raises:
+            ArgumentError: This is inside `group()` or a capture.
+            CollectiveTimeoutError: They did not finish in time. The communicator has then failed.
+        """
+        with blocking_call(self._dispatcher, "synchronize", deadline=self._deadline(timeout)):
+            self._core.backend.free_dropped_memory()
 
     def barrier(self, timeout: float | None = None) -> None:
-        """Return when every rank has called it, and has finished what `synchronize` waits for."""
-        with self._dispatcher.waiting("barrier", OpInfo("barrier"), self._deadline(timeout)) as deadline:
-            self._engine.run_on_bytes(BARRIER, bytes(4), 4, deadline)
+        """Return when every rank has called it, and has finished what `synchronize` waits for.
+
+        Args:
+            timeout: Seconds to wait, in place of the communicator's timeout.
+
+        Raises:
+            ArgumentError: This is inside `group()` or a capture.
+            CollectiveTimeoutError: Not all ranks came in time. The communicator has then failed.
+        """
+        with blocking_call(self._dispatcher, "barrier", OpInfo("barrier"), self._deadline(timeout)) as deadline:
+            self._core.backend.run_on_bytes(BARRIER, bytes(4), 4, deadline)
 
     def all_gather_json(self, value: object) -> list[Any]:
-        """Every rank's value, in rank order, after a trip through JSON."""
-        data = _encoded(value, "all_gather_json")
-        with self._dispatcher.waiting("all_gather_json", OpInfo("all_gather_json")):
-            return [json.loads(part) for part in self._engine.all_gather_bytes(data)]
+        """Give every rank each rank's value, and wait for that.
+
+        Args:
+            value: Anything that `json.dumps` takes.
+
+        Returns:
+            The values in rank order, as they come back from JSON.
+
+        Raises:
+            ArgumentError: The value is no JSON, or this is inside `group()` or a capture.
+        """
+        data = _as_json(value, "all_gather_json")
+        with blocking_call(self._dispatcher, "all_gather_json", OpInfo("all_gather_json")):
+            return [json.loads(part) for part in self._core.backend.all_gather_bytes(data)]
 
     def broadcast_json(self, value: object, root: int = 0) -> Any:
-        """The root's value, after a trip through JSON."""
+        """Give every rank the root's value, and wait for that.
+
+        Args:
+            value: On the root, anything that `json.dumps` takes. Elsewhere it is ignored.
+            root: The rank that has the value.
+
+        Returns:
+            The value, as it comes back from JSON.
+
+        Raises:
+            ArgumentError: The value is no JSON, `root` is no rank, or this is inside `group()` or a capture.
+        """
         root = checked_rank("broadcast_json: root", root, self.world_size)
-        data = _encoded(value, "broadcast_json") if self.rank == root else b""
-        with self._dispatcher.waiting("broadcast_json", OpInfo("broadcast_json", root=root)):
-            return json.loads(self._engine.broadcast_bytes(data, root))
+        data = _as_json(value, "broadcast_json") if self.rank == root else b""
+        with blocking_call(self._dispatcher, "broadcast_json", OpInfo("broadcast_json", root=root)):
+            return json.loads(self._core.backend.broadcast_bytes(data, root))
 
     def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
-        """A new communicator for each color, ordered by key, then rank. Every rank calls it; None gets None."""
+        """Make a new communicator for each color, with this one's options. Every rank calls it.
+
+        Args:
+            color: Ranks that give the same number from 0 up go together. With None, this rank joins none.
+            key: Orders the ranks of a color. Ties, and ranks without one, go by their rank here.
+
+        Returns:
+            This rank's new communicator, which needs its own `close`, or None.
+
+        Raises:
+            ArgumentError: `color` or `key` is out of range, or this is inside `group()` or a capture.
+        """
         if color is not None and not 0 <= integer(color) < 2**31:
             raise ArgumentError(f"split: color is {color!r}, expected None or an integer from 0 to 2**31 - 1")
         if key is not None and not (isinstance(key, numbers.Integral) and abs(key) < 2**31):
             raise ArgumentError(f"split: key is {key!r}, expected None or a 32-bit integer")
-        with self._dispatcher.waiting("split", OpInfo("split")):
-            engine = bootstrap.split(
-                self._engine, None if color is None else int(color), int(self.rank if key is None else key)
-            )
-        return None if engine is None else Communicator._over(engine)
+        return split(self._core, None if color is None else int(color), self.rank if key is None else int(key))
 
     def _deadline(self, timeout: float | None) -> Deadline | None:
-        return None if timeout is None else self._engine.health.deadline(checked_timeout(timeout))
+        return None if timeout is None else self._core.faults.deadline(checked_timeout(timeout))
 
     # Memory
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
-        """An array from NCCL's allocator: a tensor for a torch dtype, else a CuPy array, or NumPy's on the CPU."""
-        self._dispatcher.require_open("empty")
-        self._dispatcher.require_eager("empty", "it may wait for the GPU")
-        return self._engine.empty(shape, dtype)
+        """Allocate an array with NCCL's allocator, as a symmetric window needs.
+
+        Args:
+            shape: A length, or a sequence of them.
+            dtype: torch's or NumPy's.
+
+        Returns:
+            A tensor for a torch dtype, and else a CuPy array, or NumPy's on the CPU. It may outlive the communicator.
+
+        Raises:
+            ArgumentError: An argument is wrong, this NCCL has no allocator, or this is inside `group()` or a capture.
+        """
+        self._core.faults.require_open("empty")
+        require_eager(self._dispatcher, "empty", "it may wait for the GPU")
+        return self._core.backend.empty(shape, dtype)
 
     def register(self, x: object, *, symmetric: bool = False) -> Registration:
-        """Let NCCL use x's memory directly. A `symmetric` window is a collective, and needs memory from `empty`."""
-        return Registration(self._dispatcher, self._lifetime, x, bool(symmetric))
+        """Let NCCL use x's memory directly, where the hardware allows.
+
+        Args:
+            x: The array.
+            symmetric: Whether to make a window. Every rank then calls this, on memory from `empty`.
+
+        Returns:
+            The registration, which keeps x alive until it is closed.
+
+        Raises:
+            ArgumentError: x cannot be registered, this NCCL is too old, or this is inside `group()` or a capture.
+        """
+        return Registration(self._core, x, bool(symmetric))
 
     # Failing and ending
 
     def history(self) -> list[dict[str, Any]]:
-        """The last 2,000 calls, oldest first. It also works after a failure, and after the end."""
-        return record.history() if (record := self._engine.health.record) else []
+        """Tell what this rank has called. It also works after a failure, and after the end.
+
+        Returns:
+            The last 2,000 calls, oldest first, with the keys that docs/failures.md lists. Empty with watch=False.
+        """
+        recorder = self._core.faults.recorder
+        return recorder.history() if recorder else []
 
     def save_history(self, folder: str | os.PathLike[str] | None = None) -> Path:
-        """Write the history to a new JSON file, and return its path."""
-        if self._engine.health.record is None:
+        """Write the history and the failure to a new JSON file, which `pynccl-lite explain` reads.
+
+        Args:
+            folder: Where to. None is $PYNCCL_LITE_RECORD_DIR, or else the temporary folder.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            ArgumentError: There is no history, with watch=False.
+            Error: The file cannot be written.
+        """
+        faults = self._core.faults
+        if faults.recorder is None:
             raise ArgumentError("save_history: there is no record with watch=False")
         try:
-            return self._engine.health.save(folder)
+            return save_record(faults.identity, faults.recorder, self.failure, folder)
         except OSError as error:
             raise Error(f"save_history: {error}") from None
 
     def recover(self, timeout: float | None = None) -> "Communicator":
-        """End this communicator, and return a new one of the ranks that call this, renumbered in order."""
-        seconds = self._engine.health.options.timeout if timeout is None else checked_timeout(timeout)
-        return Communicator._over(bootstrap.recover(self._dispatcher, self._lifetime, seconds))
+        """Close this communicator, failed or not, and go on with the ranks that call this too.
+
+        Args:
+            timeout: Seconds to wait for ranks that are alive and not at fault. None is the communicator's timeout.
+
+        Returns:
+            A new communicator of the survivors, renumbered in order.
+
+        Raises:
+            ArgumentError: It was made from a bare id or with watch=False, or this is inside `group()` or a capture.
+            ClosedError: It is closed already.
+            CollectiveTimeoutError: A rank that is alive and not at fault did not come.
+            PeerLostError: Rank 0, through which the survivors meet, has gone.
+            Error: The others went on without this rank.
+        """
+        seconds = self._core.faults.options.timeout if timeout is None else checked_timeout(timeout)
+        return from_core(bootstrap.recover(self._core, seconds))
 
     def close(self) -> None:
-        """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing."""
-        self._lifetime.close()
+        """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing.
+
+        Raises:
+            ArgumentError: It is in a capture.
+            Error: Its failure, if that left garbage, and no exception or `on_failure` function has told the program.
+        """
+        if self._core.faults.lifecycle.is_closed():
+            return
+        if self._dispatcher.capture:
+            raise ArgumentError("close: the communicator is in a capture, which must end first")
+        self._core.shutdown.close()
 
     def abort(self) -> None:
-        """Free the communicator without waiting. It fails on the other ranks, and unfinished results are garbage."""
-        self._lifetime.abort()
+        """Free the communicator without waiting, from any thread. It fails on the other ranks.
+
+        The results of unfinished calls are garbage.
+        """
+        self._core.shutdown.abort()
 
     def __enter__(self) -> "Communicator":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self.close() if error is None or (isinstance(error, SystemExit) and not error.code) else self.abort()
+        if is_clean_exit(error):
+            self.close()
+        else:
+            self.abort()
 
 
-def _frozen(sizes: Any) -> object:
-    """Sizes as a key for the fast path. What is no list of sizes is left for the planner to refuse."""
-    sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+# For the rest of comm/. The layers above it have `internal.py`.
+
+
+def from_core(core: Core) -> Communicator:
+    comm = Communicator.__new__(Communicator)
+    comm._attach(core)  # noqa: SLF001
+    return comm
+
+
+def core_of(comm: Communicator) -> Core:
+    return comm._core  # noqa: SLF001
+
+
+def split(core: Core, color: int | None, key: int, mesh: MeshLink | None = None) -> Communicator | None:
+    """`Communicator.split`, with its arguments checked. With a `mesh`, the result is one of its axes."""
+    with blocking_call(core.dispatcher, "split", OpInfo("split")):
+        part = bootstrap.split(core.backend, color, key, mesh)
+    return None if part is None else from_core(part)
+
+
+def is_clean_exit(error: BaseException | None) -> bool:
+    """Whether a `with` block has ended well: by itself, or by `sys.exit(0)`."""
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+def _as_tuple(sizes: Any) -> object:
+    """Sizes as part of a cache key. What is no list of sizes is left for the planner to refuse."""
+    if hasattr(sizes, "tolist"):
+        sizes = sizes.tolist()
     return tuple(sizes) if isinstance(sizes, Sequence) else sizes
 
 
-def _encoded(value: object, doing: str) -> bytes:
+def _as_json(value: object, op_name: str) -> bytes:
     try:
         return json.dumps(value).encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(f"{doing}: the value cannot be written as JSON: {error}") from None
+        raise ArgumentError(f"{op_name}: the value cannot be written as JSON: {error}") from None

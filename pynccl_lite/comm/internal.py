@@ -15,10 +15,10 @@ from ..errors import ArgumentError
 from ..nccl import Library, UniqueId
 from . import bootstrap
 from .arrays.device import HOST
+from .arrays.layout import checked_buffer, read_argument
 from .backends.nccl.backend import NcclBackend
-from .communicator import Communicator, by_key
-from .ops import prepared
-from .ops.calls import buffer_on, read_argument
+from .communicator import Communicator, by_key, core_of, from_core
+from .ops import blocking, prepared
 from .options import Options
 
 # Other ways to make one
@@ -26,20 +26,20 @@ from .options import Options
 
 def from_unique_id(uid: bytes, rank: int, world_size: int, device: int, options: Options) -> Communicator:
     """Like `Communicator(...)`, with options that are checked already, and may name a libnccl."""
-    return Communicator._over(bootstrap.join(UniqueId.from_bytes(uid), rank, world_size, device, options))
+    return from_core(bootstrap.from_unique_id(UniqueId.from_bytes(uid), rank, world_size, device, options))
 
 
 def on_the_host(endpoint: Endpoint, rank: int, world_size: int, options: Options, token: bytes) -> Communicator:
     """Like `connect` on the CPU, with an endpoint and a token of the caller's own."""
-    backend = bootstrap.meet(lambda _: endpoint, rank, world_size, HOST, options, token, options.timeout)
-    return Communicator._over(backend)
+    core = bootstrap.from_rendezvous(lambda _: endpoint, rank, world_size, HOST, options, token, options.timeout)
+    return from_core(core)
 
 
 # In compiled graphs, which can hold a string but no communicator
 
 
 def key_of(comm: Communicator) -> str:
-    return comm._key
+    return comm._key  # noqa: SLF001
 
 
 def with_key(key: str) -> Communicator | None:
@@ -52,22 +52,22 @@ def with_key(key: str) -> Communicator | None:
 
 def require_open(comm: Communicator, op_name: str) -> None:
     """Raise what a call named `op_name` would, if the communicator is closed or has failed."""
-    comm._dispatcher.require_open(op_name)
+    core_of(comm).faults.require_open(op_name)
 
 
 def is_grouping(comm: Communicator) -> bool:
     """Whether a call made now would be queued for the end of a `group()`."""
-    return comm._dispatcher.sink is not None
+    return core_of(comm).dispatcher.collector is not None
 
 
 def has_chosen_stream(comm: Communicator) -> bool:
     """Whether `change_state` has chosen a stream."""
-    return comm._dispatcher.stream is not None
+    return core_of(comm).dispatcher.stream is not None
 
 
 def stream_handle(comm: Communicator, stream: Any, op_name: str) -> int:
     """The cudaStream_t of a `stream=` argument, checked against the communicator's device."""
-    return comm._dispatcher.handle_of(stream, op_name)
+    return core_of(comm).dispatcher.stream_handle(stream, op_name)
 
 
 # Calls
@@ -75,12 +75,12 @@ def stream_handle(comm: Communicator, stream: Any, op_name: str) -> int:
 
 def barrier_and_compare(comm: Communicator, op_name: str, text: str) -> bool:
     """A barrier that tells whether all ranks came with the same text. It is quicker than `all_gather_json`."""
-    return comm._dispatcher.all_say(op_name, text)
+    return blocking.barrier_and_compare(core_of(comm).dispatcher, op_name, text)
 
 
 def compare_without_waiting(comm: Communicator, op_name: str, text: str) -> bool:
     """Like `barrier_and_compare`, for ranks whose earlier calls may differ: it does not wait for a GPU to run those."""
-    return comm._dispatcher.in_step(op_name, text)
+    return blocking.compare_without_waiting(core_of(comm).dispatcher, op_name, text)
 
 
 def prepare_over_one_buffer(
@@ -90,9 +90,10 @@ def prepare_over_one_buffer(
 
     The result is garbage, which is why `prepare` refuses such overlap. A benchmark times it all the same.
     """
-    checked = [prepared.collect(comm._dispatcher, getattr(comm, name), *args, **kwargs) for name, args, kwargs in calls]
+    dispatcher = core_of(comm).dispatcher
+    checked = [prepared.collect(dispatcher, getattr(comm, name), *args, **kwargs) for name, args, kwargs in calls]
     target = checked[-1].work.dst
-    return [prepared.repeatable(replace(call, work=call.work._replace(src=target))) for call in checked]
+    return [prepared.repeatable(dispatcher, replace(call, work=call.work._replace(src=target))) for call in checked]
 
 
 # NCCL itself
@@ -109,38 +110,39 @@ class NcclInfo(NamedTuple):
 
 def nccl_info(comm: Communicator) -> NcclInfo | None:
     """None on the host engine."""
-    backend = comm._engine
+    backend = core_of(comm).backend
     if not isinstance(backend, NcclBackend):
         return None
-    return NcclInfo(backend.library, backend.gpu, backend._handle.cell, backend.reduces_float8)
+    return NcclInfo(backend.library, backend.gpu, backend.handle.pointer, backend.reduces_float8)
 
 
 def call_nccl(comm: Communicator, op_name: str, function: Callable[[c_void_p], None]) -> None:
     """Synchronize, then call `function(ncclComm_t)` under the deadline. It may wait for other ranks inside NCCL."""
-    backend = comm._engine
+    backend = core_of(comm).backend
     assert isinstance(backend, NcclBackend)
-    with comm._dispatcher.waiting(op_name) as deadline:
-        backend.connect(functools.partial(function, backend._handle.cell), op_name, deadline)
+    with blocking.blocking_call(core_of(comm).dispatcher, op_name) as deadline:
+        backend.run_interruptibly(functools.partial(function, backend.handle.pointer), op_name, deadline)
 
 
 def memory_range(comm: Communicator, name: str, array: Any) -> tuple[int, int]:
     """The address and bytes of the argument `name`, which must be an array on the communicator's device."""
     address, layout = read_argument(name, array)
-    buffer = buffer_on(name, layout, comm._engine.device)
+    buffer = checked_buffer(name, layout, core_of(comm).backend.device)
     return address, buffer.nbytes if buffer else 0
 
 
 def register_window(comm: Communicator, op_name: str, owner: object, address: int, nbytes: int) -> object:
     """Make a window, and keep `owner` alive with it. Unlike `register`, it takes any memory and works in a capture."""
-    comm._engine.require_registration(symmetric=True)
-    with comm._dispatcher.launching(op_name, [], {}):
-        return comm._engine.register(owner, address, nbytes, symmetric=True)
+    core = core_of(comm)
+    core.backend.require_registration(symmetric=True)
+    with core.dispatcher.launcher.launching(op_name, [], {}):
+        return core.backend.register(owner, address, nbytes, symmetric=True)
 
 
 def deregister_window(comm: Communicator, op_name: str, window: object) -> None:
     """Undo `register_window`, given what it returned."""
-    backend = comm._engine
-    if isinstance(backend, NcclBackend) and not any(window is key for key in backend._registered):
+    backend = core_of(comm).backend
+    if isinstance(backend, NcclBackend) and window not in backend.registrations:
         raise ArgumentError(f"{op_name}: got {window!r}, expected a window of this communicator")
-    with comm._dispatcher.waiting(op_name):
+    with blocking.blocking_call(core_of(comm).dispatcher, op_name):
         backend.deregister(window)

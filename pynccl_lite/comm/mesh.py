@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from ..errors import ArgumentError
 from . import agreement
 from .arguments import integer
-from .communicator import Communicator
+from .communicator import Communicator, core_of, split
+from .fault.handler import MeshLink
+from .lifecycle import Lifecycle
 
 # Outermost first, so that the ranks that talk most are neighbours, and likely on one machine.
 _GRID = ("pp", "dp_replicate", "dp_shard", "tp")
@@ -15,10 +17,27 @@ _AXES = {name: (name,) for name in _GRID} | {"dp": ("dp_replicate", "dp_shard")}
 
 
 class Mesh:
-    """The ranks of `comm` as a grid of pp x dp_replicate x dp_shard x tp. One size may be -1, for what is left.
+    """The ranks of a communicator as a grid of pp x dp_replicate x dp_shard x tp. Every rank makes it.
 
-    Every rank makes it. `mesh["tp"]` is the communicator of the ranks that differ from this one on that axis alone,
-    and "dp" spans both data-parallel axes. If `comm` fails, so do they all.
+    `mesh["tp"]` is the communicator of the ranks that differ from this one on that axis alone, and "dp" spans both
+    data-parallel axes. If `comm` fails, so do they all. As a context manager, it closes at the end of the block.
+
+    Args:
+        comm: The communicator of all the ranks.
+        dp_replicate: The number of copies of the sharded model. Any one size may be -1, for the ranks that are left.
+        dp_shard: The number of ranks that one copy is sharded over.
+        tp: The number of ranks that split each layer.
+        pp: The number of pipeline stages.
+
+    Attributes:
+        comm: As given.
+        shape: The sizes by axis, none of them -1.
+        dp_rank: This rank's place among those that see different data.
+        dp_size: The number of those.
+
+    Raises:
+        ArgumentError: The sizes do not multiply to the world size.
+        MismatchError: Another rank has other sizes, or ones that were refused.
     """
 
     def __init__(self, comm: Communicator, dp_replicate: int = 1, dp_shard: int = -1, tp: int = 1, pp: int = 1) -> None:
@@ -29,34 +48,45 @@ class Mesh:
         with agreement.local_checks(comm, "Mesh"):
             self.shape = resolved_shape(sizes, comm.world_size)
         agreement.require_same(comm, "Mesh", str(self.shape))
-        self._members = {axis: self._line_through(comm.rank, spanned) for axis, spanned in _AXES.items()}
-        self.dp_rank, self.dp_size = self._members["dp"].index(comm.rank), len(self._members["dp"])
+        self._members = {axis: self._ranks_along(spanned) for axis, spanned in _AXES.items()}
+        self.dp_rank = self._members["dp"].index(comm.rank)
+        self.dp_size = len(self._members["dp"])
         # Axes of the same ranks share a communicator: each costs sockets, threads and GPU memory.
         self._comms = {tuple(range(comm.world_size)): comm}
-        healths = [comm._engine.health]
+        root = core_of(comm)
+        lifecycles: list[Lifecycle] = []
         with ExitStack() as made:
             for members in self._members.values():
                 if members not in self._comms:
-                    part = comm.split(members[0])
-                    assert part
-                    self._comms[members] = made.enter_context(part)
-                    healths.append(health := part._engine.health)
-                    health.relatives = healths
-                    health.follow(healths[0], members)
+                    axis = split(root, color=members[0], key=comm.rank, mesh=MeshLink(root.faults, members, lifecycles))
+                    assert axis
+                    self._comms[members] = made.enter_context(axis)
             self._made = made.pop_all()
 
-    def _line_through(self, rank: int, spanned: tuple[str, ...]) -> tuple[int, ...]:
-        places = itertools.product(*map(range, self.shape.values()))
-        fixed = [[at for name, at in zip(_GRID, place, strict=True) if name not in spanned] for place in places]
-        return tuple(other for other, place in enumerate(fixed) if place == fixed[rank])
+    def _ranks_along(self, spanned: tuple[str, ...]) -> tuple[int, ...]:
+        """Those whose coordinates are this rank's on all other axes."""
+        coordinates = itertools.product(*map(range, self.shape.values()))  # in rank order
+        fixed = [[at for axis, at in zip(_GRID, each, strict=True) if axis not in spanned] for each in coordinates]
+        return tuple(rank for rank, own in enumerate(fixed) if own == fixed[self.comm.rank])
 
     def ranks(self, axis: str) -> list[int]:
-        """The ranks of `mesh[axis]`, as `mesh.comm` counts them."""
+        """List the ranks of `mesh[axis]`.
+
+        Args:
+            axis: "pp", "dp_replicate", "dp_shard", "tp" or "dp".
+
+        Returns:
+            The ranks in order, as `mesh.comm` counts them.
+
+        Raises:
+            ArgumentError: There is no such axis.
+        """
         if not isinstance(axis, str) or axis not in _AXES:
             raise ArgumentError(f"Mesh: the axis is {axis!r}, expected one of {', '.join(_AXES)}")
         return list(self._members[axis])
 
     def __getitem__(self, axis: str) -> Communicator:
+        """The communicator of `ranks(axis)`."""
         return self._comms[tuple(self.ranks(axis))]
 
     def __repr__(self) -> str:
@@ -75,14 +105,18 @@ class Mesh:
 
 
 def resolved_shape(sizes: dict[str, int], world_size: int) -> dict[str, int]:
+    """The sizes, with the ranks that are left in the place of a -1. Raises ArgumentError if they do not fit."""
     for name, size in sizes.items():
         if integer(size) < 1 and not (isinstance(size, int) and size == -1):
             raise ArgumentError(f"{name} is {size!r}, expected a positive integer or -1")
     given = {name: int(size) for name, size in sizes.items() if size != -1}
-    rest, product = [name for name in sizes if name not in given], math.prod(given.values())
-    if len(rest) > 1:
-        raise ArgumentError(f"{' and '.join(rest)} are -1, expected one at most (dp_shard is -1 by default)")
-    if world_size % product if rest else world_size != product:
-        arithmetic = f"{' x '.join(given)} = {' x '.join(map(str, given.values()))} = {product}"
-        raise ArgumentError(f"{arithmetic}, expected {'a divisor of ' * len(rest)}{world_size}, the world size")
+    open_axes = [name for name in sizes if name not in given]
+    if len(open_axes) > 1:
+        raise ArgumentError(f"{' and '.join(open_axes)} are -1, expected one at most (dp_shard is -1 by default)")
+    product = math.prod(given.values())
+    arithmetic = f"{' x '.join(given)} = {' x '.join(map(str, given.values()))} = {product}"
+    if open_axes and world_size % product:
+        raise ArgumentError(f"{arithmetic}, expected a divisor of {world_size}, the world size")
+    if not open_axes and product != world_size:
+        raise ArgumentError(f"{arithmetic}, expected {world_size}, the world size")
     return {name: given.get(name, world_size // product) for name in sizes}

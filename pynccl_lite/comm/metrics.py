@@ -8,8 +8,9 @@ from typing import Any
 
 from ..errors import ArgumentError, MismatchError, name_ranks
 from .backends.steps import Step
-from .communicator import Communicator
+from .communicator import Communicator, core_of
 from .fault.flight_recorder import OpInfo
+from .ops.blocking import blocking_call
 
 _OPS: dict[str, Callable[[Sequence[float]], float]] = {
     "mean": lambda values: sum(values) / len(values),
@@ -20,9 +21,19 @@ _OPS: dict[str, Callable[[Sequence[float]], float]] = {
 
 
 def reduce_metrics(metrics: Any, comm: Communicator, op: str = "mean") -> Any:
-    """A number, or lists and dicts of numbers, reduced over the ranks in one collective. It waits for the result.
+    """Reduce numbers over the ranks in one collective, and wait for the result.
 
-    That has the same form, with floats. A number may be an array of one element. A NaN on any rank gives NaN.
+    Args:
+        metrics: A number, or lists and dicts of numbers. A number may be an array of one element.
+        comm: The communicator. Every rank calls this, with the same keys and op.
+        op: "mean", "max", "min" or "sum". A NaN on any rank gives NaN.
+
+    Returns:
+        The same form, with floats.
+
+    Raises:
+        ArgumentError: A value is not one number, or this is inside `group()` or a capture.
+        MismatchError: Another rank has other keys, or another op.
     """
     if not isinstance(comm, Communicator) or not (isinstance(op, str) and op in _OPS):
         raise ArgumentError(f"reduce_metrics: got {comm!r} and {op!r}, expected a Communicator and {', '.join(_OPS)}")
@@ -30,9 +41,10 @@ def reduce_metrics(metrics: Any, comm: Communicator, op: str = "mean") -> Any:
     # The names travel as a checksum, so that a loss is never averaged with an accuracy.
     layout = struct.Struct(f"<8s{len(own)}d")
     data = layout.pack(hashlib.sha256(repr([op, *own]).encode()).digest(), *own.values())
-    about = OpInfo("reduce_metrics", len(own), "float64", len(data), op)
-    with comm._dispatcher.waiting("reduce_metrics", about) as deadline:
-        packed = comm._engine.run_on_bytes(Step("AllGather", len(data)), data, len(data) * comm.world_size, deadline)
+    core = core_of(comm)
+    info = OpInfo("reduce_metrics", len(own), "float64", len(data), op)
+    with blocking_call(core.dispatcher, "reduce_metrics", info) as deadline:
+        packed = core.backend.run_on_bytes(Step("AllGather", len(data)), data, len(data) * comm.world_size, deadline)
     checksums, *columns = zip(*layout.iter_unpack(packed), strict=True)
     if odd := [rank for rank, checksum in enumerate(checksums) if checksum != data[:8]]:
         names = ", ".join(own)
@@ -42,8 +54,10 @@ def reduce_metrics(metrics: Any, comm: Communicator, op: str = "mean") -> Any:
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, float]]:
+    """Each number in the value, under a name such as "metrics['loss']"."""
     if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
             yield from _leaves(item, f"{path}[{key!r}]")
         return
     try:
@@ -56,6 +70,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, float]]:
 
 
 def _rebuilt(value: Any, path: str, reduced: dict[str, float]) -> Any:
+    """The value's form again, with each number looked up under the name that `_leaves` gave it."""
     if isinstance(value, Mapping):
         return {key: _rebuilt(item, f"{path}[{key!r}]", reduced) for key, item in value.items()}
     if isinstance(value, list | tuple):

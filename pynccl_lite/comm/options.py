@@ -10,10 +10,12 @@ from ..nccl import abi
 OnFailure = str | Callable[[Error], object]
 
 _CONFIG_NAMES = {name.lower(): name for name in abi.CONFIG_OPTIONS}
-_MOST_CTAS = 64
+_MAX_CTAS = 64
 
 
 class Options(NamedTuple):
+    """Those keywords, checked. `init` describes each."""
+
     timeout: float
     check: bool
     on_failure: OnFailure
@@ -37,7 +39,7 @@ def checked_options(
 
 
 def _nccl_config(keywords: dict[str, int | str]) -> dict[str, int | str]:
-    """`max_ctas` or `maxCTAs` is NCCL's maxCTAs."""
+    """The fields of ncclConfig_t by NCCL's names. Both `max_ctas` and `maxCTAs` mean maxCTAs."""
     config: dict[str, int | str] = {}
     for keyword, value in keywords.items():
         if (name := _CONFIG_NAMES.get(keyword.replace("_", "").lower())) is None:
@@ -49,5 +51,5 @@ def _nccl_config(keywords: dict[str, int | str]) -> dict[str, int | str]:
             raise ArgumentError(f"config option {name} is given twice")
         config[name] = abi.checked_option(name, value)
     if "minCTAs" in config:  # NCCL would compare it with its mark for "unset", and refuse it
-        config.setdefault("maxCTAs", _MOST_CTAS)
+        config.setdefault("maxCTAs", _MAX_CTAS)
     return config

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from ..errors import ArgumentError, Error
-from .communicator import Communicator
+from .communicator import Communicator, is_clean_exit
 from .metrics import reduce_metrics
 
 _SIGNALS = signal.SIGUSR2, signal.SIGTERM
@@ -15,19 +15,30 @@ _SCONTROL_SECONDS = 60
 
 
 class Preemption:
-    """Within `with`, SIGUSR2 and SIGTERM only make `should_stop` true.
+    """A context manager in which SIGUSR2 and SIGTERM only make `should_stop` true. Enter it in the main thread.
 
-    When the block ends well after that, rank 0 requeues the SLURM job, unless a rank has had SIGTERM: scancel sends it.
+    Args:
+        comm: The communicator of all the ranks that must stop together.
+        requeue: Whether rank 0 requeues the SLURM job, when the block ends well after a stop. It does not if a rank has
+            had SIGTERM, which is what scancel sends.
+
+    Attributes:
+        requeued: On rank 0, after the block: whether the job was requeued.
+
+    Raises:
+        ArgumentError: It is entered twice at once, or outside the main thread.
+        Error: `scontrol requeue` fails, at the end of the block.
     """
 
     def __init__(self, comm: Communicator, *, requeue: bool = True) -> None:
         if not isinstance(comm, Communicator):
             raise ArgumentError(f"Preemption: comm is {comm!r}, expected a Communicator")
-        self._comm, self._may_requeue = comm, requeue
-        self._received: set[int] = set()  # here
-        self._agreed: set[int] = set()  # anywhere
-        self._handlers: dict[int, Any] = {}
-        self.requeued = False  # on rank 0
+        self.requeued = False
+        self._comm = comm
+        self._may_requeue = requeue
+        self._received: set[int] = set()  # the signals that this rank has had
+        self._agreed: set[int] = set()  # those that any rank had, at the last `should_stop`
+        self._handlers: dict[int, Any] = {}  # to put back
 
     def __enter__(self) -> "Preemption":
         if threading.current_thread() is not threading.main_thread() or self._handlers:
@@ -40,7 +51,14 @@ class Preemption:
         self._received.add(number)
 
     def should_stop(self) -> bool:
-        """Whether any rank has had a signal. It is a collective that waits, so every rank asks at the same steps."""
+        """Ask all ranks about signals. It is a collective that waits, so every rank calls it at the same steps.
+
+        Returns:
+            Whether any rank has had one.
+
+        Raises:
+            ArgumentError: The block has not been entered.
+        """
         if not self._handlers:
             raise ArgumentError("should_stop: no signal is being caught, expected a call inside `with Preemption(...)`")
         flags = reduce_metrics([number in self._received for number in _SIGNALS], self._comm, "max")
@@ -49,7 +67,7 @@ class Preemption:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
-            if self._agreed and (error is None or (isinstance(error, SystemExit) and not error.code)):
+            if self._agreed and is_clean_exit(error):
                 self.should_stop()  # all have now saved, and a SIGTERM that came meanwhile counts
                 if self._agreed == {signal.SIGUSR2} and self._may_requeue and self._comm.rank == 0:
                     self._requeue()
@@ -76,10 +94,10 @@ class Preemption:
         self.requeued = True
 
 
-def _let_a_child_be_ended() -> None:
+def _restore_sigterm_in_child() -> None:
     """multiprocessing ends its workers by SIGTERM, and waits. They go on ignoring SIGUSR2, which is not for them."""
     if isinstance(owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption):
-        signal.signal(signal.SIGTERM, owner._handlers.get(signal.SIGTERM) or signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, owner._handlers.get(signal.SIGTERM) or signal.SIG_DFL)  # noqa: SLF001
 
 
-os.register_at_fork(after_in_child=_let_a_child_be_ended)
+os.register_at_fork(after_in_child=_restore_sigterm_in_child)

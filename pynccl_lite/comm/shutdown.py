@@ -1,144 +1,150 @@
-"""Ending a communicator: on request, when the interpreter exits, and in a forked child."""
+"""Ending a communicator: on request, and when the interpreter exits."""
 
 import atexit
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from .. import timing
 from ..cluster.deadline import Deadline
-from ..errors import ArgumentError, Error
+from ..errors import Error
+from .backends.base import Backend
+from .fault.announce import log
 from .fault.flight_recorder import IDLE
-from .fault.handler import log
-from .ops.state import State
-from .process_exit import leave_abruptly
-
-if TYPE_CHECKING:
-    from .graphs.capture import Graph
-
-_TEARDOWN_SECONDS = 3.0
-_EXIT_WORK_SECONDS = 2.0
-_EXIT_TEARDOWN_SECONDS = 1.0
-
-_open: "dict[Lifetime, None]" = {}  # oldest first
-_hooked: set[int] = set()
+from .process_exit import skip_c_exit_hooks
 
 
-class Lifetime:
-    def __init__(self, state: State) -> None:
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self._state = state
-        self._engine = state.engine
+class LiveGraph(Protocol):
+    """What a communicator needs of a graph that has captured its calls. NCCL frees nothing while one lives."""
+
+    def uses(self, start: int, end: int) -> bool:
+        """Whether its calls use any address in this range."""
+
+    def close(self) -> None:
+        """Destroy it."""
+
+
+_open: "dict[Shutdown, None]" = {}  # oldest first
+_hooked_processes: set[int] = set()
+os.register_at_fork(after_in_child=_open.clear)  # NCCL's threads and CUDA do not survive a fork
+
+
+class Shutdown:
+    """Takes one communicator through CLOSING: it tells the other ranks, destroys the graphs, and frees the backend."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.graphs: weakref.WeakSet[LiveGraph] = weakref.WeakSet()
+        self.faults = backend.faults
+        self._backend = backend
+        self._lifecycle = backend.faults.lifecycle
         _open[self] = None
         _hook_exit()
 
     def close(self) -> None:
-        state, health = self._state, self._state.health
-        if state.closed:
-            return
-        if state.capture:
-            raise ArgumentError("close: the communicator is in a capture, which must end first")
+        """Wait for its calls, and end it. Raises its failure if the program may have read garbage unawares."""
         try:
-            self._await_work(self._engine.patience)
+            if self._lifecycle.failure is None:
+                self._wait_for_calls(self._backend.stream_deadline())
         except Error as error:
-            health.blame(error)
-            self._engine.spoilt = True
+            self.faults.report(error)
+            self._lifecycle.note_results_lost()
         except BaseException:
             self.abort()
             raise
-        self.end(None)
-        if health.failure and self._owes_warning():  # this is the last chance
-            raise health.failure
+        self.end()
+        if self.faults.has_unreported_garbage():  # this is the last chance
+            assert self._lifecycle.failure
+            raise self._lifecycle.failure
 
     def abort(self) -> None:
         self.end("aborted its communicator")
 
-    def end(self, why: str | None, seconds: float = _TEARDOWN_SECONDS) -> None:
-        """Free it, and wait a while for that. A `why` or a failure makes it an abort."""
-        if self._begin_end(why):
+    def end(self, abort_reason: str | None = None, seconds: float = timing.CLOSE_WAIT) -> None:
+        """End it without waiting for its calls, and wait a while for it to be freed."""
+        if self._release(abort_reason):
             deadline = Deadline(seconds)
-            self._state.health.hang_up()
-            self._engine.await_freed(deadline)
+            self.faults.disconnect()
+            self._backend.wait_until_freed(deadline)
 
-    def _await_work(self, deadline: Callable[[], Deadline]) -> None:
-        if self._state.failure is None:
-            self._engine.waiting = True
-            try:
-                self._engine.wait(deadline())
-            finally:
-                self._engine.waiting = False
-
-    def _begin_end(self, why: str | None) -> bool:
-        if _open.pop(self, False) is False:
-            return False
-        state = self._state
-        state.set(closed="the communicator is closed")
-        if state.failure is not None:
-            why = f"gave up after {type(state.failure).__name__}"
+    def _wait_for_calls(self, deadline: Deadline) -> None:
         try:
-            state.health.end(why)
+            self.faults.activity.waiting = True
+            self._backend.wait(deadline)
+        finally:
+            self.faults.activity.waiting = False
+
+    def _release(self, abort_reason: str | None) -> bool:
+        """Go to CLOSED, or with a reason or after a failure to ABORTED. Returns False if it was closed already."""
+        if not self._lifecycle.begin_close():
+            return False
+        try:
+            _open.pop(self, None)
+            if self._lifecycle.failure is not None:
+                abort_reason = f"gave up after {type(self._lifecycle.failure).__name__}"
+            self.faults.say_goodbye(abort_reason)
             for graph in list(self.graphs):
                 graph.close()
         finally:
-            self._engine.close(abort=why is not None)
+            self._lifecycle.finish_close(abort=abort_reason is not None)
+            self._backend.close()
         return True
 
-    def _owes_warning(self) -> bool:
-        """Whether the program may have read garbage, and has not been told."""
-        health = self._state.health
-        told = any(each.told for each in (health, *health.relatives))
-        return isinstance(health.failure, Error) and self._engine.spoilt and not told
+    # At exit, all communicators take the first step, and then all take the second.
 
-    def _exit(self, deadline: Deadline) -> None:
-        engine, why = self._engine, None
-        if crash := _uncaught():
-            why = f"exited with an uncaught {type(crash).__name__}"
-        else:
-            try:
-                self._await_work(lambda: engine.health.deadline(deadline.left()))
-            except Error:
-                if engine.watchdog is None or engine.activity() != IDLE:  # or else it was the program's own work
-                    why = "exited with calls unfinished"
-                    log.error("pynccl_lite: rank %d %s, which are lost; close() would wait for them", engine.rank, why)
-        self._begin_end(why)
+    def begin_exit(self, deadline: Deadline) -> None:
+        abort_reason = None
+        if crash := _uncaught_exception():
+            abort_reason = f"exited with an uncaught {type(crash).__name__}"
+        elif self._lifecycle.failure is None and not self._finishes_calls(deadline):
+            abort_reason = "exited with calls unfinished"
+            message = "pynccl_lite: rank %d %s, which are lost; close() would wait for them"
+            log.error(message, self._backend.rank, abort_reason)
+        self._release(abort_reason)
+
+    def finish_exit(self, deadline: Deadline) -> None:
+        self.faults.disconnect(deadline)
+        self._backend.wait_until_freed(deadline)
+
+    def _finishes_calls(self, deadline: Deadline) -> bool:
+        try:
+            self._wait_for_calls(self.faults.deadline(deadline.left()))
+        except Error:
+            # If the watchdog has seen all calls finish, what kept the streams busy was the program's own work.
+            return self._backend.watchdog is not None and self.faults.activity.overall() == IDLE
+        return True
 
 
-def _uncaught() -> BaseException | None:
+def _uncaught_exception() -> BaseException | None:
     """The exception that is ending the program. An interactive interpreter survives those that it has shown."""
-    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    error = sys.exc_info()[1]
+    if error is None and not hasattr(sys, "ps1"):
+        error = getattr(sys, "last_value", None)
     return None if isinstance(error, SystemExit) else error
 
 
 def _exit_all() -> None:
-    ending, deadline = list(reversed(_open)), Deadline(_EXIT_WORK_SECONDS)
-    for each in ending:
+    newest_first = list(reversed(_open))
+    deadline = Deadline(timing.EXIT_WORK_WAIT)
+    for shutdown in newest_first:
         with suppress(Error):
-            each._exit(deadline)
-    deadline = Deadline(_EXIT_TEARDOWN_SECONDS)
-    for each in ending:
-        each._state.health.hang_up(deadline)
-        each._engine.await_freed(deadline)
-    if any(each._owes_warning() for each in ending):
+            shutdown.begin_exit(deadline)
+    deadline = Deadline(timing.EXIT_TEARDOWN_WAIT)
+    for shutdown in newest_first:
+        shutdown.finish_exit(deadline)
+    if any(shutdown.faults.has_unreported_garbage() for shutdown in newest_first):
         log.error("pynccl_lite: the exit status is 1, since the program may have used garbage and never learnt of it")
-        leave_abruptly(1)
+        skip_c_exit_hooks(status=1)
 
 
 def _hook_exit() -> None:
-    if os.getpid() not in _hooked:
-        _hooked.add(os.getpid())
-        atexit.register(_exit_all)
-        # A process that multiprocessing forked leaves through os._exit, past atexit.
-        if (util := sys.modules.get("multiprocessing.util")) and sys.modules["multiprocessing"].parent_process():
-            util.Finalize(None, _exit_all, exitpriority=0)
-
-
-def _disown_all() -> None:
-    """Nothing may be freed or said here: NCCL's threads and CUDA did not survive the fork."""
-    for each in _open:
-        each._state.set(closed=f"the communicator belongs to process {os.getppid()}, from which this one was forked")
-    _open.clear()
-
-
-os.register_at_fork(after_in_child=_disown_all)
+    """At the first communicator, not on import, so that it runs before the exit hooks of torch and CuPy."""
+    if os.getpid() in _hooked_processes:
+        return
+    _hooked_processes.add(os.getpid())
+    atexit.register(_exit_all)
+    # A process that multiprocessing forked leaves through os._exit, past atexit.
+    util = sys.modules.get("multiprocessing.util")
+    if util and sys.modules["multiprocessing"].parent_process():
+        util.Finalize(None, _exit_all, exitpriority=0)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..cluster.address import LOOPBACK, Address, listen, parse_address
 from ..cluster.deadline import Deadline
@@ -15,10 +15,10 @@ from ..cluster.rendezvous import framing
 from ..cluster.rendezvous.endpoint import Endpoint, endpoint_at, endpoint_of
 from ..errors import ArgumentError
 from ..timing import DEFAULT_TIMEOUT
+from . import bootstrap
 from .arguments import checked_rank_and_size
 from .arrays.device import HOST, choose_device, open_gpu, spell_device
-from .bootstrap import meet
-from .communicator import Communicator
+from .communicator import Communicator, from_core
 from .options import OnFailure, Options, checked_options
 
 Result = TypeVar("Result")
@@ -37,9 +37,28 @@ def init(
 ) -> Communicator:
     """Join the job that a launcher started, or be its only rank. The rank's GPU becomes the current one.
 
-    `share_gpu` puts all ranks on one GPU, which is good for testing and says nothing about speed.
+    Args:
+        device: "cpu", "cuda", "cuda:N", an index, or a torch or CuPy device. None is the local rank's GPU, or the CPU
+            on a machine that has none.
+        timeout: Seconds that the rendezvous, or any call, may be outstanding. `math.inf` is allowed.
+        share_gpu: Whether to put all ranks on one GPU. That is good for testing, and says nothing about speed.
+        check: Whether the ranks compare each collective before it runs.
+        on_failure: "raise", "exit" to end the process, or a function to call with the error.
+        watch: False drops the call record, the watchdog, ranks' names in errors, and recovery, for a cheaper call.
+        nvtx: Whether to put an NVTX range round each call.
+        **config: Fields of NCCL's ncclConfig_t, as NCCL spells them or in snake case.
+
+    Returns:
+        This rank's communicator.
+
+    Raises:
+        ArgumentError: An argument, or one of the launcher's variables, is wrong.
+        CollectiveTimeoutError: Not all ranks came within the timeout. Its `ranks` are the absent ones.
+        MismatchError: The ranks differ in size, engine, NCCL version, `check` or `watch`, or two are on one GPU.
+        Error: The GPU driver or libnccl fails, or rank 0 cannot listen.
     """
-    job, options = detect(), checked_options(timeout, check, on_failure, watch, nvtx, config)
+    job = detect()
+    options = checked_options(timeout, check, on_failure, watch, nvtx, config)
     index = _take_device(device, job.rank, job.local_rank, share_gpu)
     return _meet(functools.partial(endpoint_of, job), job.rank, job.world_size, index, options)
 
@@ -57,8 +76,28 @@ def connect(
     nvtx: bool = False,
     **config: int | str,
 ) -> Communicator:
-    """Meet the other ranks at "host:port", where rank 0 listens. A process may do this many times."""
-    where, options = parse_address(address), checked_options(timeout, check, on_failure, watch, nvtx, config)
+    """Meet the other ranks at an address, with no launcher. A process may do this many times.
+
+    Args:
+        address: "host:port" or "[IPv6 address]:port", where rank 0 listens.
+        rank: This rank's number.
+        world_size: The number of ranks.
+        device: As for `init`, but None is the thread's current GPU, or else the rank modulo the number of GPUs.
+        timeout: As for `init`.
+        check: As for `init`.
+        on_failure: As for `init`.
+        watch: As for `init`.
+        nvtx: As for `init`.
+        **config: As for `init`.
+
+    Returns:
+        This rank's communicator.
+
+    Raises:
+        Error: As for `init`.
+    """
+    where = parse_address(address)
+    options = checked_options(timeout, check, on_failure, watch, nvtx, config)
     rank, world_size = checked_rank_and_size(rank, world_size)
     index = choose_device(device, preferred=rank, keep_current=True)
     return _meet(lambda _: endpoint_at(where, rank), rank, world_size, index, options)
@@ -78,44 +117,74 @@ def spawn(
     nvtx: bool = False,
     **config: int | str,
 ) -> list[Result]:
-    """Run `fn(comm, *args)` in new processes on this machine, and return the results by rank.
+    """Run `fn(comm, *args)` in new processes on this machine, one a rank.
 
-    The first rank to fail ends the others, and its error is raised here.
+    Args:
+        fn: A function at the top level of a module. Its communicator is closed when it returns.
+        world_size: The number of ranks.
+        args: More arguments for `fn`. They are pickled, so each rank has its own copy.
+        device: As for `init`.
+        timeout: As for `init`.
+        share_gpu: As for `init`.
+        check: As for `init`.
+        on_failure: As for `init`. A function must be at the top level of a module.
+        watch: As for `init`.
+        nvtx: As for `init`.
+        **config: As for `init`.
+
+    Returns:
+        What `fn` returned, by rank.
+
+    Raises:
+        ArgumentError: An argument is wrong, or cannot be pickled.
+        Error: A rank has failed, and the others have been ended. It names the rank, with its traceback as the cause.
     """
     _, world_size = checked_rank_and_size(0, world_size)
     if not callable(fn) or not isinstance(args, tuple | list):
         raise ArgumentError(f"spawn: got {fn!r} and args={args!r}, expected a function and a tuple")
     options = checked_options(timeout, check, on_failure, watch, nvtx, config)
-    pickled(on_failure)
-    token = os.environ.get(framing.TOKEN_VARIABLE) or os.urandom(32).hex()
-    shared = (
-        world_size,
-        token,
-        _device_to_share(device) if share_gpu else spell_device(device),
-        options,
-        share_gpu,
+    pickled(on_failure)  # only to refuse one that cannot be
+    job = _SpawnedJob(
+        world_size=world_size,
+        token=os.environ.get(framing.TOKEN_VARIABLE) or os.urandom(32).hex(),
+        device=_device_to_share(device) if share_gpu else spell_device(device),
+        share_gpu=share_gpu,
+        options=options,
     )
+    # Rank 0 is handed the listening socket itself, so no other program can take the port meanwhile.
     with listen(Address(LOOPBACK, 0)) as listener:
-        venues: list[Endpoint] = [listener, *[Address(*listener.getsockname())] * (world_size - 1)]
-        entrances = [functools.partial(_enter_spawned, venue, rank, *shared) for rank, venue in enumerate(venues)]
-        return run_ranks(fn, args, entrances)
+        address = Address(*listener.getsockname())
+        joins = [functools.partial(job.join, listener if rank == 0 else address, rank) for rank in range(world_size)]
+        return run_ranks(fn, args, joins)
 
 
-def start_or_join(place: Placement, function: Callable[..., Result], *args: object) -> Result:
+def start_or_join(placement: Placement, function: Callable[..., Result], *args: object) -> Result:
     """For commands: run `function(comm, *args)` on every rank, and return this rank's result, or else rank 0's."""
-    options: dict[str, Any] = {"device": place.device, "timeout": place.timeout, "share_gpu": place.share_gpu}
-    if not place.launched:
-        return spawn(function, place.ranks, args, **options)[0]
+    options: dict[str, Any] = {
+        "device": placement.device,
+        "timeout": placement.timeout,
+        "share_gpu": placement.share_gpu,
+    }
+    if not placement.launched:
+        return spawn(function, placement.ranks, args, **options)[0]
     with init(**options) as joined:
         return function(joined, *args)
 
 
-def _enter_spawned(
-    venue: Endpoint, rank: int, world_size: int, token: str, device: str | None, options: Options, share_gpu: bool
-) -> Communicator:
-    os.environ[framing.TOKEN_VARIABLE] = token
-    os.environ.update(on_loopback())
-    return _meet(lambda _: venue, rank, world_size, _take_device(device, rank, rank, share_gpu), options)
+class _SpawnedJob(NamedTuple):
+    """What `spawn` sends each new process, for it to join the others."""
+
+    world_size: int
+    token: str
+    device: str | None
+    share_gpu: bool
+    options: Options
+
+    def join(self, endpoint: Endpoint, rank: int) -> Communicator:
+        os.environ[framing.TOKEN_VARIABLE] = self.token
+        os.environ.update(on_loopback())
+        index = _take_device(self.device, rank, rank, self.share_gpu)
+        return _meet(lambda _: endpoint, rank, self.world_size, index, self.options)
 
 
 def _device_to_share(device: object) -> str:
@@ -137,6 +206,9 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: bool) ->
 
 
 def _meet(
-    find_venue: Callable[[Deadline], Endpoint], rank: int, size: int, index: int, options: Options
+    find_endpoint: Callable[[Deadline], Endpoint], rank: int, world_size: int, device: int, options: Options
 ) -> Communicator:
-    return Communicator._over(meet(find_venue, rank, size, index, options, framing.token(), options.timeout))
+    token = framing.job_token()
+    return from_core(
+        bootstrap.from_rendezvous(find_endpoint, rank, world_size, device, options, token, options.timeout)
+    )

@@ -37,7 +37,7 @@ class Gpu:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Make this the thread's GPU for a while, in such a way that no capture under way is spoilt."""
+        """Make this the thread's GPU for a while, in such a way that no capture under way is invalidated."""
         mode = c_int(_RELAXED)
         call("cuCtxPushCurrent_v2", self._context)
         call("cuThreadExchangeStreamCaptureMode", mode)
@@ -48,11 +48,11 @@ class Gpu:
             call("cuCtxPopCurrent_v2", c_void_p())
 
     def recorder(self, event: int, stream: int) -> Callable[[], int]:
-        """The quickest way to record the event. It returns the driver's result, and `insist` takes it from there."""
+        """The quickest way to record the event. It returns the driver's result, and `retry_record` follows an error."""
         return functools.partial(bare("cuEventRecord"), c_void_p.from_param(event), c_void_p.from_param(stream))
 
-    def insist(self, recorder: Callable[[], int]) -> None:
-        """Try again as this GPU: the default stream is that of the calling thread's."""
+    def retry_record(self, recorder: Callable[[], int]) -> None:
+        """Try again as this GPU: the default stream means that of the calling thread's current GPU."""
         with self.entered():
             if code := recorder():
                 raise Error(f"cuEventRecord: CUDA error {code}")

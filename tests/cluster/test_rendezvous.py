@@ -8,13 +8,14 @@ from unittest import mock
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite import timing
 from pynccl_lite.cluster.address import Address, listen, parse_address
 from pynccl_lite.cluster.deadline import Deadline
-from pynccl_lite.cluster.rendezvous import framing, handshake
+from pynccl_lite.cluster.rendezvous import client, framing, handshake, protocol
 
 
-class Meeting:
-    """Ranks as threads. The decision is the list of names on the cards."""
+class ThreadRanks:
+    """Ranks as threads. The decision is the list of names in their info."""
 
     def __init__(self, threads, size, seconds=30):
         self.threads, self.size = threads, size
@@ -23,38 +24,40 @@ class Meeting:
         self.host = threads.submit(self.meet, listener, 0, size, seconds)
         self.stranger().close()  # rank 0 has read its token once it answers
 
-    def decide(self, cards):
-        return {"names": " ".join(card["name"] for card in cards)}
+    def decide(self, infos):
+        return {"names": " ".join(info["name"] for info in infos)}
 
     def join(self, rank, size=None, seconds=30):
         return self.threads.submit(self.meet, self.address, rank, size or self.size, seconds)
 
-    def meet(self, venue, rank, size, seconds):
-        met = handshake.meet(venue, rank, size, {"name": str(rank)}, self.decide, framing.token(), Deadline(seconds))
+    def meet(self, endpoint, rank, size, seconds):
+        met = handshake.rendezvous(
+            endpoint, rank, size, {"name": str(rank)}, self.decide, framing.job_token(), Deadline(seconds)
+        )
         met.close()
         return met.decision
 
     def stranger(self):
-        connection, self.challenge = handshake._reach(self.address, Deadline(30))
+        connection, self.challenge = client.connect(self.address, Deadline(30))
         return connection
 
 
 @pytest.fixture
-def meeting():
+def job():
     with ThreadPoolExecutor(1100) as threads:
-        yield lambda *args: Meeting(threads, *args)
+        yield lambda *args: ThreadRanks(threads, *args)
 
 
-def test_1024_ranks_meet(meeting):
-    meeting = meeting(1024, 60)
-    joins = [meeting.join(rank) for rank in reversed(range(1, 1024))]
+def test_1024_ranks_meet(job):
+    job = job(1024, 60)
+    joins = [job.join(rank) for rank in reversed(range(1, 1024))]
     expected = {"names": " ".join(map(str, range(1024)))}
-    assert all(future.result() == expected for future in (meeting.host, *joins))
+    assert all(future.result() == expected for future in (job.host, *joins))
 
 
-def test_strangers_are_dropped_and_the_ranks_still_meet(meeting):
-    meeting = meeting(2, math.inf)
-    silent = [meeting.stranger() for _ in range(50)]
+def test_strangers_are_dropped_and_the_ranks_still_meet(job):
+    job = job(2, math.inf)
+    silent = [job.stranger() for _ in range(50)]
     silent[0].sendall(b"\0\0")
     hello = {"rank": 1, "world_size": 2, "card": {}, "patience": 1.0, "challenge": ""}
     for junk in (
@@ -69,33 +72,33 @@ def test_strangers_are_dropped_and_the_ranks_still_meet(meeting):
         hello | {"rank": "1"},
         hello | {"card": {"name": []}},
     ):
-        with meeting.stranger() as stranger:
-            stranger.sendall(junk if isinstance(junk, bytes) else framing.pack(junk, b"", meeting.challenge))
+        with job.stranger() as stranger:
+            stranger.sendall(junk if isinstance(junk, bytes) else framing.pack(junk, b"", job.challenge))
             try:
                 assert b"decision" not in b"".join(iter(lambda: stranger.recv(4096), b""))
             except ConnectionResetError:
                 continue
-    assert meeting.join(1).result() == meeting.host.result() == {"names": "0 1"}
+    assert job.join(1).result() == job.host.result() == {"names": "0 1"}
     assert [connection.recv(1) for connection in silent] == [b""] * 50
 
 
-def test_silent_connection_is_dropped_while_the_meeting_lasts(meeting, monkeypatch):
-    monkeypatch.setattr(handshake, "_HELLO_SECONDS", 0.5)
-    meeting = meeting(2)
-    with meeting.stranger() as silent:
+def test_silent_connection_is_dropped_while_the_rendezvous_lasts(job, monkeypatch):
+    monkeypatch.setattr(timing, "HELLO_WAIT", 0.5)
+    job = job(2)
+    with job.stranger() as silent:
         assert silent.recv(1) == b""
-    assert meeting.join(1).result() == {"names": "0 1"}
+    assert job.join(1).result() == {"names": "0 1"}
 
 
-def test_token_keeps_others_out_and_is_never_sent(meeting, monkeypatch):
+def test_token_keeps_others_out_and_is_never_sent(job, monkeypatch):
     token, sent, pack = "a long and secret token", [], framing.pack
     monkeypatch.setattr(framing, "pack", lambda *args: sent.append(pack(*args)) or sent[-1])
     monkeypatch.setenv("PYNCCL_LITE_TOKEN", token)
-    meeting = meeting(2)
+    job = job(2)
     for wrong in ("", "another"):
         with mock.patch.dict(os.environ, PYNCCL_LITE_TOKEN=wrong):
-            pytest.raises(pl.Error, meeting.join(1, size=9).result).match("PYNCCL_LITE_TOKEN differs")
-    assert meeting.join(1).result() == {"names": "0 1"}
+            pytest.raises(pl.Error, job.join(1, size=9).result).match("PYNCCL_LITE_TOKEN differs")
+    assert job.join(1).result() == {"names": "0 1"}
     assert b"decision" in sent[-1]
     assert not any(token.encode() in data or token.encode().hex().encode() in data for data in sent)
 
@@ -105,7 +108,7 @@ def test_token_keeps_others_out_and_is_never_sent(meeting, monkeypatch):
     [
         (b"SSH-2.0-OpenSSH\r\n", "is not a rank 0"),
         (
-            framing.pack({"protocol": handshake.PROTOCOL, "challenge": ""}) + framing.pack({"decision": {}}),
+            framing.pack({"protocol": protocol.PROTOCOL, "challenge": ""}) + framing.pack({"decision": {}}),
             "TOKEN differs",
         ),
     ],
@@ -116,12 +119,12 @@ def test_rank_does_not_believe_another_server(greeting, problem, monkeypatch):
         kept = []
         threading.Thread(target=lambda: kept.append(listener.accept()[0]) or kept[0].sendall(greeting)).start()
         with pytest.raises(pl.Error, match=problem):
-            handshake.meet(Address(*listener.getsockname()), 1, 2, {}, None, framing.token(), Deadline(30))
+            handshake.rendezvous(Address(*listener.getsockname()), 1, 2, {}, None, framing.job_token(), Deadline(30))
 
 
-def test_everyone_learns_who_did_not_arrive(meeting):
-    meeting = meeting(4)
-    for future in (meeting.join(2, seconds=0.5), meeting.host):
+def test_everyone_learns_who_did_not_arrive(job):
+    job = job(4)
+    for future in (job.join(2, seconds=0.5), job.host):
         error = pytest.raises(pl.CollectiveTimeoutError, future.result)
         error.match("ranks 1, 3 of 4 did not arrive")
         assert error.value.ranks == [1, 3]
@@ -130,18 +133,18 @@ def test_everyone_learns_who_did_not_arrive(meeting):
 @pytest.mark.parametrize(
     ("rank", "size", "problem"), [(2, 4, "rank 2 has world size 4"), (1, 3, "two processes claim")]
 )
-def test_disagreement_is_an_error_on_every_rank(meeting, rank, size, problem):
-    meeting = meeting(3)
-    for future in (meeting.join(1), meeting.join(rank, size), meeting.host):
+def test_disagreement_is_an_error_on_every_rank(job, rank, size, problem):
+    job = job(3)
+    for future in (job.join(1), job.join(rank, size), job.host):
         pytest.raises(pl.MismatchError, future.result).match(problem)
 
 
-def test_rank_that_leaves_is_named(meeting):
-    meeting = meeting(3)
-    with meeting.stranger() as leaver:
+def test_rank_that_leaves_is_named(job):
+    job = job(3)
+    with job.stranger() as leaver:
         hello = {"rank": 2, "world_size": 3, "card": {}, "patience": 30.0, "challenge": ""}
-        leaver.sendall(framing.pack(hello, b"", meeting.challenge))
-    assert pytest.raises(pl.PeerLostError, meeting.host.result).value.ranks == [2]
+        leaver.sendall(framing.pack(hello, b"", job.challenge))
+    assert pytest.raises(pl.PeerLostError, job.host.result).value.ranks == [2]
 
 
 def test_absent_rank_0_and_busy_port_are_named():

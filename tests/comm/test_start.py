@@ -13,7 +13,7 @@ import pytest
 
 import pynccl_lite as pl
 from pynccl_lite import cuda
-from pynccl_lite.comm import bootstrap as ways_in
+from pynccl_lite.comm import compatibility
 
 from ..jobs import ON_EACH_DEVICE
 from ..programs import finish, free_port, python, script, start, torchrun
@@ -22,7 +22,7 @@ JOIN = """
     import os, sys
     import pynccl_lite as pl
 
-    for meeting in range(2):
+    for attempt in range(2):
         with pl.init(device=sys.argv[1], share_gpu=sys.argv[1] == "cuda", timeout=60) as comm:
             ranks = comm.all_gather_json(comm.rank)
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS") == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -262,8 +262,8 @@ def test_many_jobs_spawn_at_once():
 
 def test_host_engine_refuses_ranks_on_different_machines(monkeypatch):
     names = iter(("here", "there"))
-    assert socket.gethostname() in ways_in._machine()
-    monkeypatch.setattr(ways_in, "_machine", lambda: next(names))
+    assert socket.gethostname() in compatibility._machine()
+    monkeypatch.setattr(compatibility, "_machine", lambda: next(names))
     address = f"127.0.0.1:{free_port()}"
     with ThreadPoolExecutor() as threads:
         for future in [threads.submit(pl.connect, address, rank, 2, device="cpu", timeout=30) for rank in range(2)]:

@@ -54,7 +54,7 @@ def run_test(_, folder, test, arguments):
         finally:
             fake.set(FAKE_STALL=0, FAKE_STALL_INIT=0)
             for each in set(shutdown._open) - before:  # or their threads would write to the next test's log
-                each.end(None)
+                each.end()
 
 
 class Array:

@@ -48,7 +48,7 @@ int cuEventRecord(handle event, handle stream) {
   return RECORD("%lu", stream);
 }
 int cuEventQuery(handle event) {
-  if (events[event % EVENTS].captured) return capturing ? record("spoilt_capture", "") + 907 : 1;
+  if (events[event % EVENTS].captured) return capturing ? record("invalidated_capture", "") + 907 : 1;
   return setting("FAKE_BUSY", 0) || events[event % EVENTS].number > setting("FAKE_STUCK_AFTER", records) ? 600 : 0;
 }
 int cuEventDestroy_v2(handle event) { return 0; }

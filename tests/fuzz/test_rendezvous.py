@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import pynccl_lite as pl
 from pynccl_lite.cluster.address import Address, listen
 from pynccl_lite.cluster.deadline import Deadline
-from pynccl_lite.cluster.rendezvous import framing, handshake
+from pynccl_lite.cluster.rendezvous import framing, handshake, protocol
 
 from .tools import JSON, altered, bounded, edited, fewer
 
@@ -54,7 +54,7 @@ class Trickle:
         return piece
 
     def message(self):
-        incoming = framing.Incoming(LIMIT)
+        incoming = framing.MessageReader(LIMIT)
         while not incoming.read(self):
             pass
         return incoming
@@ -95,8 +95,8 @@ def threads():
         yield pool
 
 
-def meet(venue, rank):
-    return handshake.meet(venue, rank, 2, {}, lambda cards: {"cards": cards}, KEY, Deadline(SECONDS))
+def meet(endpoint, rank):
+    return handshake.rendezvous(endpoint, rank, 2, {}, lambda infos: {"infos": infos}, KEY, Deadline(SECONDS))
 
 
 HELLO = {"rank": 1, "world_size": 2, "card": {"name": "first"}, "patience": 30.0, "challenge": "c"}
@@ -124,15 +124,15 @@ def test_odd_hello_is_dropped_and_the_real_rank_still_gets_in(threads, hello):
     if not sound:
         real = answer or say_hello(address, HELLO)
         host.result().close()
-        assert (answer, real["decision"]) == (None, {"cards": [{}, HELLO["card"]]})
+        assert (answer, real["decision"]) == (None, {"infos": [{}, HELLO["card"]]})
     elif hello["world_size"] == 2:
         host.result().close()
-        assert answer["decision"] == {"cards": [{}, hello["card"]]}
+        assert answer["decision"] == {"infos": [{}, hello["card"]]}
     else:
         assert answer["message"] == str(pytest.raises(pl.MismatchError, host.result).value)
 
 
-GREETING = {"protocol": handshake.PROTOCOL, "challenge": "c"}
+GREETING = {"protocol": protocol.PROTOCOL, "challenge": "c"}
 DECISION = {"decision": {"id": "00"}, "name": "0123abcd", "home": "127.0.0.1"}
 REFUSAL = {"error": "MismatchError", "message": "they differ", "ranks": [0, 1]}
 
@@ -146,19 +146,19 @@ REFUSAL = {"error": "MismatchError", "message": "they differ", "ranks": [0, 1]}
 def test_odd_answer_of_rank_0_is_an_error_of_ours_or_fit_for_use(threads, messages):
     greeting, answer = messages
     with listen(Address("127.0.0.1", 0)) as listener:
-        guest = threads.submit(meet, Address(*listener.getsockname()), 1)
+        joining = threads.submit(meet, Address(*listener.getsockname()), 1)
         with listener.accept()[0] as connection:
             send(connection, greeting)
             if hello := receive(connection):
                 send(connection, answer, hello["challenge"])
     try:
-        meeting = guest.result()
+        outcome = joining.result()
     except pl.Error as error:
         assert all(isinstance(rank, int) for rank in getattr(error, "ranks", ()))
         assert "rank 0" in str(error) or str(error) == answer["message"]
         return
-    meeting.close()
-    assert (meeting.name, meeting.host) == (answer["name"], answer["home"])
-    assert json.dumps(meeting.decision) == json.dumps(answer["decision"])
-    assert meeting.name.isalnum()  # it becomes part of a file's name
-    ipaddress.ip_address(meeting.host)
+    outcome.close()
+    assert (outcome.name, outcome.host) == (answer["name"], answer["home"])
+    assert json.dumps(outcome.decision) == json.dumps(answer["decision"])
+    assert outcome.name.isalnum()  # it becomes part of a file's name
+    ipaddress.ip_address(outcome.host)

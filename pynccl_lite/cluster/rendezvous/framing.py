@@ -1,4 +1,4 @@
-"""Rendezvous messages: a length, a signature and a JSON object of bounded size."""
+"""A message on the wire: a length, a signature and a JSON object of bounded size."""
 
 import hmac
 import json
@@ -7,8 +7,8 @@ import socket
 from typing import Any, TypeVar
 
 TOKEN_VARIABLE = "PYNCCL_LITE_TOKEN"
-_LENGTH = 4
-_SIGNATURE = 32
+_LENGTH_BYTES = 4
+_HEADER_BYTES = _LENGTH_BYTES + 32  # and the signature
 
 Message = dict[str, Any]
 Kind = TypeVar("Kind")
@@ -31,44 +31,44 @@ def list_of(values: object, kind: type[Kind]) -> list[Kind]:
     return values
 
 
-def token() -> bytes:
+def job_token() -> bytes:
     return os.fsencode(os.environ.get(TOKEN_VARIABLE, ""))
 
 
-def _sign(body: bytes, key: bytes, challenge: str) -> bytes:
+def _sign(body: bytes, token: bytes, challenge: str) -> bytes:
     # The other side's random challenge is signed too, so a recorded message is useless later.
-    return hmac.digest(key, challenge.encode(errors="replace") + body, "sha256")
+    return hmac.digest(token, challenge.encode(errors="replace") + body, "sha256")
 
 
-def pack(message: Message, key: bytes = b"", challenge: str = "") -> bytes:
+def pack(message: Message, token: bytes = b"", challenge: str = "") -> bytes:
     body = json.dumps(message).encode()
-    return len(body).to_bytes(_LENGTH, "big") + _sign(body, key, challenge) + body
+    return len(body).to_bytes(_LENGTH_BYTES, "big") + _sign(body, token, challenge) + body
 
 
-class Incoming:
-    """One message, gathered as its bytes arrive."""
+class MessageReader:
+    """Reads one message, as its bytes arrive."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._data = bytearray()
         self.message: Message = {}
 
-    def _missing(self) -> int:
-        length = int.from_bytes(self._data[:_LENGTH], "big") if len(self._data) >= _LENGTH else 0
-        if length > self._limit:
+    def _bytes_missing(self) -> int:
+        length = int.from_bytes(self._data[:_LENGTH_BYTES], "big") if len(self._data) >= _LENGTH_BYTES else 0
+        if length > self._max_bytes:
             raise ProtocolError
-        return _LENGTH + _SIGNATURE + length - len(self._data)
+        return _HEADER_BYTES + length - len(self._data)
 
     def read(self, connection: socket.socket) -> bool:
         """Receive once, and tell whether `message` is now complete."""
-        received = connection.recv(self._missing())
+        received = connection.recv(self._bytes_missing())
         if not received:
             raise ConnectionResetError("the connection was closed")
         self._data += received
-        if self._missing():
+        if self._bytes_missing():
             return False
         try:
-            message = json.loads(self._data[_LENGTH + _SIGNATURE :])
+            message = json.loads(self._data[_HEADER_BYTES:])
         except (ValueError, RecursionError):
             raise ProtocolError from None
         if not isinstance(message, dict):
@@ -76,6 +76,6 @@ class Incoming:
         self.message = message
         return True
 
-    def signed_with(self, key: bytes, challenge: str) -> bool:
-        signature, body = self._data[_LENGTH : _LENGTH + _SIGNATURE], self._data[_LENGTH + _SIGNATURE :]
-        return hmac.compare_digest(signature, _sign(bytes(body), key, challenge))
+    def signed_with(self, token: bytes, challenge: str) -> bool:
+        signature = self._data[_LENGTH_BYTES:_HEADER_BYTES]
+        return hmac.compare_digest(signature, _sign(bytes(self._data[_HEADER_BYTES:]), token, challenge))

@@ -13,10 +13,12 @@ class Device(str):
 
     @property
     def type(self) -> str:
+        """Either "cpu" or "cuda"."""
         return self.partition(":")[0]
 
     @property
     def index(self) -> int | None:  # type: ignore[override]
+        """The GPU's index, or None on the CPU."""
         return None if self.type == "cpu" else int(self.partition(":")[2])
 
     def __eq__(self, other: object) -> bool:
@@ -33,7 +35,7 @@ def device_at(index: int) -> Device:
 
 
 def open_gpu(index: int) -> cuda.Gpu:
-    """A thread that has no current GPU gets this one, so that it does not stray onto GPU 0."""
+    """Open the GPU. If the thread has no current one it gets this, so that it does not stray onto GPU 0."""
     gpu = cuda.Gpu(index)
     if cuda.current_device() is None:
         gpu.make_current()

@@ -15,6 +15,8 @@ _NAMES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m
 
 
 class _Tensor(Structure):
+    """DLTensor."""
+
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -30,6 +32,8 @@ class _Tensor(Structure):
 
 
 class _Versioned(Structure):
+    """DLManagedTensorVersioned."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),
@@ -46,6 +50,8 @@ _open = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsu
 
 
 class Exported(NamedTuple):
+    """An array's memory, as its DLPack capsule describes it."""
+
     pointer: int
     dtype: tuple[str, int]
     shape: tuple[int, ...]
@@ -55,7 +61,7 @@ class Exported(NamedTuple):
 
 
 def inspect(x: Any, stream_on: Callable[[int], int]) -> Exported:
-    """Describe x's memory, which stays x's own. On a GPU, its contents become ready on `stream_on` that GPU."""
+    """Describe x's memory, which stays x's own. On a GPU, x makes its contents ready on the stream `stream_on(gpu)`."""
     device_type, device_id = x.__dlpack_device__()
     if device_type not in _HOST_TYPES + _CUDA_TYPES:
         raise BufferError(f"DLPack device type {device_type} is neither CUDA nor host memory")

@@ -1,4 +1,4 @@
-"""Any array as a pointer and a layout. No array library is imported here before the user has imported it."""
+"""Any array as a pointer and a layout."""
 
 import functools
 import math
@@ -9,49 +9,55 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ... import cuda
+from ...errors import ArgumentError, DeviceError
 from . import dlpack
-from .device import HOST
-from .streams import current_streams
+from .device import HOST, device_at
+from .streams import switched_stream
 
 Array = TypeVar("Array")
 Shape = tuple[int, ...]
 # All that the checks depend on, in a form that is quick to make and to hash:
-# the kind, the library's own dtype, the shape, the GPU's index or HOST, and whether it may be written.
-Layout = tuple["Kind", Any, Shape, int, bool]
-Reader = Callable[[Any], tuple[int, Layout]]
+# the array's library, that library's own dtype, the shape, the GPU's index or HOST, and whether it may be written.
+Layout = tuple["ArrayLibrary", Any, Shape, int, bool]
+Reader = Callable[[Any], tuple[int, Layout]]  # gives the address too
+
+ANY_GPU = -2  # the device of an array that has no elements, and so no address to ask about
 
 _HIGH_ADDRESS = 1 << 40
 _LEGACY_STREAM = 1  # CUDA's default stream, as the exchange protocols spell it
 
 
-class Unusable(Exception):
+class UnusableArray(Exception):
     """The array cannot be sent as it is. The message continues a sentence that begins with its name."""
 
 
-class Kind(ABC):
-    """One array library."""
+class ArrayLibrary(ABC):
+    """What differs between torch, CuPy, NumPy and the rest."""
 
     @abstractmethod
     def dtype(self, own: Any) -> tuple[str, int]:
         """The name, as NumPy and torch spell it, and the size of an element."""
 
     @abstractmethod
-    def empty(self, like: Any, shape: Shape) -> Any: ...
+    def empty(self, like: Any, shape: Shape) -> Any:
+        """A new array with the dtype and device of `like`."""
 
     def stream_reader(self, device: int) -> Callable[[], int]:
         """A function that gives the library's current stream in the calling thread."""
         return lambda: 0
 
 
-def _strided(shape: Any, strides: Any, remedy: str) -> Unusable:
-    return Unusable(f"has strides {tuple(strides)} for shape {tuple(shape)}, expected contiguous; use {remedy}")
+def _not_contiguous(shape: Any, strides: Any, remedy: str) -> UnusableArray:
+    return UnusableArray(f"has strides {tuple(strides)} for shape {tuple(shape)}, expected contiguous; use {remedy}")
 
 
-class _Torch(Kind):
+class _Torch(ArrayLibrary):
+    """Tensors, on the CPU or a GPU."""
+
     def dtype(self, own: Any) -> tuple[str, int]:
         name = str(own).removeprefix("torch.")
         if name.startswith(("qint", "quint")):
-            raise Unusable(f"is quantized ({name}), and its scale would stay behind; use .int_repr()")
+            raise UnusableArray(f"is quantized ({name}), and its scale would stay behind; use .int_repr()")
         return name, own.itemsize
 
     def empty(self, like: Any, shape: Shape) -> Any:
@@ -61,7 +67,7 @@ class _Torch(Kind):
         if device == HOST:
             return super().stream_reader(device)
         # Private, but torch.cuda.current_stream() costs more than the whole of a call.
-        return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)
+        return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)  # noqa: SLF001
 
 
 def _read_torch(x: Any) -> tuple[int, Layout]:
@@ -72,13 +78,13 @@ def _read_torch(x: Any) -> tuple[int, Layout]:
         if has_memory and x.is_contiguous():
             return pointer, (TORCH, x.dtype, x.shape, x.get_device(), True)
     except RuntimeError:
-        raise Unusable(f"is a {type(x).__name__} with layout {x.layout}, expected a plain dense one") from None
+        raise UnusableArray(f"is a {type(x).__name__} with layout {x.layout}, expected a plain dense one") from None
     if not has_memory:
-        raise Unusable(f"has no memory of its own (a {type(x).__name__} on {x.device})")
-    raise _strided(x.shape, x.stride(), ".contiguous()")
+        raise UnusableArray(f"has no memory of its own (a {type(x).__name__} on {x.device})")
+    raise _not_contiguous(x.shape, x.stride(), ".contiguous()")
 
 
-def _glance_at_torch(x: Any) -> Hashable:
+def _torch_cache_key(x: Any) -> Hashable:
     return x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
 
 
@@ -88,17 +94,19 @@ def may_be_lazy(buffer: "Buffer") -> bool:
     torch conjugates complex tensors by a flag, and negates their imaginary parts by another.
     Those parts are strided, and so refused already, unless they have one element.
     """
-    return buffer.kind is TORCH and (buffer.dtype.startswith("complex") or buffer.size == 1)
+    return buffer.library is TORCH and (buffer.dtype.startswith("complex") or buffer.size == 1)
 
 
 def is_lazy(x: Any) -> bool:
     return hasattr(x, "is_neg") and (x.is_conj() or x.is_neg())
 
 
-class _NumPy(Kind):
+class _NumPy(ArrayLibrary):
+    """NumPy's arrays, with ml_dtypes' types too."""
+
     def dtype(self, own: Any) -> tuple[str, int]:
         if own.hasobject:
-            raise Unusable(f"has dtype {own}, expected one that holds no Python objects")
+            raise UnusableArray(f"has dtype {own}, expected one that holds no Python objects")
         return str(own), own.itemsize
 
     def empty(self, like: Any, shape: Shape) -> Any:
@@ -108,15 +116,17 @@ class _NumPy(Kind):
 def _read_numpy(x: Any) -> tuple[int, Layout]:
     flags = x.flags
     if not flags.c_contiguous:
-        raise _strided(x.shape, x.strides, "numpy.ascontiguousarray")
+        raise _not_contiguous(x.shape, x.strides, "numpy.ascontiguousarray")
     return x.ctypes.data, (NUMPY, x.dtype, x.shape, HOST, flags.writeable)
 
 
 def _read_masked(x: Any) -> tuple[int, Layout]:
-    raise Unusable("has a mask, which would stay behind")
+    raise UnusableArray("has a mask, which would stay behind")
 
 
 class _CuPy(_NumPy):
+    """CuPy's arrays, which have NumPy's dtypes."""
+
     def empty(self, like: Any, shape: Shape) -> Any:
         cupy = sys.modules["cupy"]
         with like.device:  # through a pointer, since cupy.empty refuses the dtypes it cannot compute with
@@ -128,15 +138,16 @@ class _CuPy(_NumPy):
 
 
 def _read_cupy(x: Any) -> tuple[int, Layout]:
-    if not x._c_contiguous:  # private, but x.flags builds an object on every call
-        raise _strided(x.shape, x.strides, "cupy.ascontiguousarray")
+    # Private, but x.flags builds an object on every call.
+    if not x._c_contiguous:  # noqa: SLF001
+        raise _not_contiguous(x.shape, x.strides, "cupy.ascontiguousarray")
     data = x.data
     return data.ptr, (CUPY, x.dtype, x.shape, data.device_id, True)
 
 
 @dataclass(frozen=True)
-class Foreign(Kind):
-    """An array known only through an exchange protocol. Its contents are ready on `stream`."""
+class ExchangeProtocol(ArrayLibrary):
+    """An array known only through `__cuda_array_interface__` or DLPack. Its contents are ready on `stream`."""
 
     stream: int
 
@@ -149,24 +160,26 @@ class Foreign(Kind):
             *_, writable = read(made)[1]
             if writable:
                 return made
-        raise Unusable(f"is a {type(like).__name__}, which gives no way to make a writable result; pass out=")
+        raise UnusableArray(f"is a {type(like).__name__}, which gives no way to make a writable result; pass out=")
 
     def stream_reader(self, device: int) -> Callable[[], int]:
         return lambda: self.stream
 
 
-def _require_dense(shape: Shape, strides: Shape | None, step: int) -> None:
+def _require_contiguous(shape: Shape, strides: Shape | None, step: int) -> None:
     if strides is None or 0 in shape:
         return
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if length > 1 and stride != step:
-            raise _strided(shape, strides, "a contiguous copy")
+            raise _not_contiguous(shape, strides, "a contiguous copy")
         step *= length
 
 
 def _ambient_stream(device: int) -> int:
     """For an array that names no stream: the one that torch or CuPy was switched to, perhaps to capture it."""
-    return next(filter(None, current_streams(device if device >= 0 else cuda.current_device() or 0)), _LEGACY_STREAM)
+    if device == ANY_GPU:
+        device = cuda.current_device() or 0
+    return switched_stream(device) or _LEGACY_STREAM
 
 
 def _read_foreign(x: Any) -> tuple[int, Layout]:
@@ -175,12 +188,12 @@ def _read_foreign(x: Any) -> tuple[int, Layout]:
             return _read_interface(interface)
         if hasattr(x, "__dlpack__"):
             tensor = dlpack.inspect(x, _ambient_stream)
-            _require_dense(tensor.shape, tensor.strides, 1)
-            kind = Foreign(0 if tensor.device == HOST else _ambient_stream(tensor.device))
-            return tensor.pointer, (kind, tensor.dtype, tensor.shape, tensor.device, tensor.writable)
+            _require_contiguous(tensor.shape, tensor.strides, 1)
+            library = ExchangeProtocol(0 if tensor.device == HOST else _ambient_stream(tensor.device))
+            return tensor.pointer, (library, tensor.dtype, tensor.shape, tensor.device, tensor.writable)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise Unusable(f"is a {type(x).__name__} that does not export its memory: {error!r}") from None
-    raise Unusable(
+        raise UnusableArray(f"is a {type(x).__name__} that does not export its memory: {error!r}") from None
+    raise UnusableArray(
         f"is a {type(x).__name__}, expected a torch, CuPy or NumPy array, "
         "or one with __cuda_array_interface__ or __dlpack__"
     )
@@ -192,24 +205,22 @@ def _read_interface(interface: dict[str, Any]) -> tuple[int, Layout]:
     pointer, read_only = interface["data"]
     shape = tuple(interface["shape"])
     name, itemsize = NUMPY.dtype(numpy.dtype(interface["typestr"]))
-    _require_dense(shape, interface.get("strides"), itemsize)
+    _require_contiguous(shape, interface.get("strides"), itemsize)
     if interface.get("mask") is not None:
         return _read_masked(interface)
-    # An empty array has no address to ask about, and suits any GPU.
     device = cuda.device_of(pointer) if math.prod(shape) else ANY_GPU
     if device is None:
-        raise Unusable(f"points at {pointer:#x}, which is not CUDA memory")
-    kind = Foreign(interface.get("stream") or _ambient_stream(device))
-    return pointer or 0, (kind, (name, itemsize), shape, device, not read_only)
+        raise UnusableArray(f"points at {pointer:#x}, which is not CUDA memory")
+    library = ExchangeProtocol(interface.get("stream") or _ambient_stream(device))
+    return pointer or 0, (library, (name, itemsize), shape, device, not read_only)
 
 
-ANY_GPU = -2
 TORCH, NUMPY, CUPY = _Torch(), _NumPy(), _CuPy()
 
 # By exact type, filled in by `read`. None stands for an array that a call does without.
 _READERS: dict[type, Reader] = {type(None): lambda _: (0, None)}  # type: ignore[dict-item,return-value]
-# The quickest way to a value that is equal for two arrays only if `read` would say the same of both.
-GLANCES: dict[type, Callable[[Any], Hashable]] = dict(_READERS)
+# Likewise: the quickest way to a value that is equal for two arrays only if `read` would say the same of both.
+CACHE_KEYS: dict[type, Callable[[Any], Hashable]] = dict(_READERS)
 _LIBRARIES = (
     ("torch", "Tensor", _read_torch),
     ("cupy", "ndarray", _read_cupy),
@@ -219,31 +230,32 @@ _LIBRARIES = (
 
 
 def read(x: Any) -> tuple[int, Layout]:
+    """The array's address and layout. Raises UnusableArray for what NCCL could not be given as it is."""
     if type(x) not in _READERS:
-        readers = (
-            each for module, name, each in _LIBRARIES if isinstance(x, getattr(sys.modules.get(module), name, ()))
-        )
-        reader = next(readers, _read_foreign)
-        GLANCES[type(x)] = _glance_at_torch if reader is _read_torch else reader
+        reader = _reader_for(x)
+        CACHE_KEYS[type(x)] = _torch_cache_key if reader is _read_torch else reader
         _READERS[type(x)] = reader
     return _READERS[type(x)](x)
 
 
+def _reader_for(x: Any) -> Reader:
+    for module, class_name, reader in _LIBRARIES:
+        array_class = getattr(sys.modules.get(module), class_name, None)
+        if array_class is not None and isinstance(x, array_class):
+            return reader
+    return _read_foreign
+
+
 class Buffer(NamedTuple):
-    """A layout in the terms of the checks. `name` is the argument's."""
+    """A layout, spelt out for the checks and their messages. `name` is that of the argument."""
 
     name: str
-    kind: Kind
+    library: ArrayLibrary
     dtype: str
     itemsize: int
     shape: Shape
     device: int
     writable: bool
-
-    @classmethod
-    def of(cls, name: str, layout: Layout) -> "Buffer":
-        kind, dtype, shape, device, writable = layout
-        return cls(name, kind, *kind.dtype(dtype), tuple(shape), device, writable)
 
     @property
     def size(self) -> int:
@@ -252,3 +264,26 @@ class Buffer(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+
+def read_argument(name: str, array: Any) -> tuple[int, Layout]:
+    """`read`, for an argument of this name."""
+    try:
+        return read(array)
+    except UnusableArray as problem:
+        raise ArgumentError(f"{name} {problem}") from None
+
+
+def checked_buffer(name: str, layout: Layout | None, device: int) -> Buffer | None:
+    """The argument of this name, which must be on `device` if it was given at all."""
+    if layout is None:
+        return None
+    library, dtype, shape, own_device, writable = layout
+    try:
+        dtype_name, itemsize = library.dtype(dtype)
+    except UnusableArray as problem:
+        raise ArgumentError(f"{name} {problem}") from None
+    if own_device != device and not (own_device == ANY_GPU and device != HOST):
+        actual = "a GPU" if own_device == ANY_GPU else device_at(own_device)
+        raise DeviceError(f"{name} is on {actual}, expected {device_at(device)} (the communicator's device)")
+    return Buffer(name, library, dtype_name, itemsize, tuple(shape), own_device, writable)

@@ -9,8 +9,9 @@ from typing import Any
 from ...cuda import Gpu
 from ...errors import ArgumentError
 
-_SWEEP_CALLS = 256
-_SWEEP_BYTES = 16 << 20
+# A sweep comes after this many notes, or when they hold this much memory.
+_MAX_NOTES = 256
+_MAX_NOTED_BYTES = 16 << 20
 
 
 def torch_with_cuda() -> Any:
@@ -29,7 +30,12 @@ def current_streams(device: int) -> list[int]:
     return handles
 
 
-def handle_of(stream: Any, device: int) -> int:
+def switched_stream(device: int) -> int:
+    """The stream that torch or else CuPy has been switched to in this thread, or 0 if both are on the default one."""
+    return next(filter(None, current_streams(device)), 0)
+
+
+def stream_handle(stream: Any, device: int) -> int:
     """The cudaStream_t of a `stream=` argument."""
     if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
         return stream
@@ -84,19 +90,20 @@ class OwnStream:
     def for_cupy(self) -> Any:
         if "cupy" not in self._wrappers:
             cuda = sys.modules["cupy"].cuda
-            recent = hasattr(cuda.Stream, "from_external")  # CuPy 14
-            self._wrappers["cupy"] = (
-                cuda.Stream.from_external(self) if recent else cuda.ExternalStream(self.ptr, self._device)
-            )
+            if hasattr(cuda.Stream, "from_external"):  # CuPy 14
+                self._wrappers["cupy"] = cuda.Stream.from_external(self)
+            else:
+                self._wrappers["cupy"] = cuda.ExternalStream(self.ptr, self._device)
         return self._wrappers["cupy"]
 
     def for_user(self) -> Any:
+        """For `comm.stream`: as an object of the array library that the program uses."""
         if torch_with_cuda():
             return self.for_torch()
         return self.for_cupy() if sys.modules.get("cupy") else self
 
 
-class Streams:
+class StreamTracker:
     """Knows what `synchronize` must wait for, and keeps alive what a stream may still use.
 
     An allocator protects an array only on its library's current stream. On any other, memory whose last
@@ -114,53 +121,56 @@ class Streams:
         self._pending: deque[tuple[int, list[object]]] = deque()  # an event, and what to keep until then
         self._lock = threading.Lock()
 
-    def owner_of_current(self) -> object:
+    def current_stream_owner(self) -> object:
         """What keeps the current stream alive. CuPy destroys a stream with its object; torch never does."""
         cupy = sys.modules.get("cupy")
         return cupy.cuda.get_current_stream(self._gpu.index) if cupy else None
 
     def note_current(self, handle: int) -> None:
-        if handle not in self.current:
-            self.make_room()
-            self.busy[handle] = handle, self.owner_of_current()
-            # While something is held, calls keep coming this way, so that it is let go soon after its use.
-            if not self._pending or self.finished():
-                self.current.add(handle)
+        """Note work on a library's current stream. Its allocator protects the arrays, so one note serves all calls."""
+        if handle in self.current:
+            return
+        self.make_room()
+        self.busy[handle] = handle, self.current_stream_owner()
+        # While older notes hold arrays, leave it out of `current`. Calls then keep coming here, and release them soon.
+        if not self._pending or self.release_finished():
+            self.current.add(handle)
 
-    def keep_if_room(self, handle: int, things: object, nbytes: int) -> bool:
+    def keep_if_room(self, handle: int, objects: object, nbytes: int) -> bool:
         """Like `keep`, but never sweeps, so it may come before the launch."""
-        if len(self.busy) >= _SWEEP_CALLS or self._busy_bytes + nbytes > _SWEEP_BYTES:
+        if len(self.busy) >= _MAX_NOTES or self._busy_bytes + nbytes > _MAX_NOTED_BYTES:
             return False
-        self.busy[object()] = handle, things
+        self.busy[object()] = handle, objects
         self._busy_bytes += nbytes
         return True
 
-    def keep(self, handle: int, things: object, nbytes: int = 0) -> None:
-        """Hold things until the stream has done what was launched on it so far."""
-        if not self.keep_if_room(handle, things, nbytes):
-            self.busy[object()] = handle, things
+    def keep(self, handle: int, objects: object, nbytes: int = 0) -> None:
+        """Hold objects until the stream has done what was launched on it so far."""
+        if not self.keep_if_room(handle, objects, nbytes):
+            self.busy[object()] = handle, objects
             self.sweep()
 
     def make_room(self) -> None:
-        if len(self.busy) >= _SWEEP_CALLS:
+        if len(self.busy) >= _MAX_NOTES:
             self.sweep()
 
     def sweep(self) -> None:
+        """Record one event on each busy stream. What its notes hold is released when the stream reaches that."""
         with self._lock, self._gpu.entered():
             self.current.clear()
             self._busy_bytes = 0
             by_stream = defaultdict(list)
             for key in list(self.busy):
-                handle, things = self.busy.pop(key)
-                by_stream[handle].append(things)
+                handle, objects = self.busy.pop(key)
+                by_stream[handle].append(objects)
             for handle, kept in by_stream.items():
                 if self._gpu.capturing(handle):  # an event would become part of the graph
                     self.busy[object()] = handle, kept
                 else:
                     self._pending.append((self._gpu.record(handle), kept))
-        self.finished()
+        self.release_finished()
 
-    def finished(self) -> bool:
+    def release_finished(self) -> bool:
         """Let go of what is no longer in use, and tell whether all that was swept is done."""
         with self._lock, self._gpu.entered():
             while self._pending and self._gpu.reached(self._pending[0][0]):

@@ -1,6 +1,5 @@
 """What a communicator needs of the thing that moves its bytes."""
 
-import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -8,128 +7,127 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from ...cluster.deadline import Deadline
-from ..arrays.streams import Streams
-from ..fault.flight_recorder import IDLE, WAITING
-from ..fault.handler import Health
-from ..fault.watchdog import Mark, Watchdog
+from ..arrays.streams import StreamTracker
+from ..fault.handler import FaultHandler
+from ..fault.watchdog import Watchdog
+from ..lifecycle import Lifecycle
 from .steps import Step
 
-Launch = Callable[[], int]
-Aim = Callable[[int, int, int], Launch]  # the launch for a source, a destination and a stream
-HealthOf = Callable[[int, int], Health]  # of a split's part, given the rank in it and its size
+# Makes a call, and returns 0 or a code for `check_result`. So in the usual case no Python stands around the C call.
+Enqueue = Callable[[], int]
+Bind = Callable[[int, int, int], Enqueue]  # given the source's address, the destination's, and the stream
+MakeFaultHandler = Callable[[int, int], FaultHandler]  # for the result of a split, given its rank and world size
 
 
 class Work(NamedTuple):
-    """Steps with their buffers and stream."""
+    """Steps with their addresses and stream."""
 
-    engine: Any
     steps: list[Step]
     src: int
     dst: int
-    stream: int = 0
+    stream: int
 
 
 class Backend(ABC):
-    """A launch returns 0, or a code for `settle`: that leaves nothing around the C call in the common case."""
+    """One rank's connection to the others. A method with no body here is one that the host backend has no use for."""
 
-    name: str
-    device: int
-    streams: Streams | None = None
+    name: str  # `comm.engine`
+    device: int  # a GPU's index, or HOST
+    streams: StreamTracker | None = None
     watchdog: Watchdog | None = None
-    spoilt = False  # whether it was stopped with calls unfinished
 
-    def __init__(self, health: Health) -> None:
-        self.health = health
-        self.rank = health.rank
-        self.world_size = health.world_size
-        self.launching = False  # a thread is in a launch
-        self.waiting = False  # or in a call that waits
+    def __init__(self, faults: FaultHandler) -> None:
+        self.faults = faults
+        self.rank = faults.identity.rank
+        self.world_size = faults.identity.world_size
         self.connected: set[Hashable] = set()  # the `connections` of earlier launches
-        self.splits = itertools.count()
+        self.split_numbers = itertools.count()
 
-    def activity(self) -> str:
-        behind = self.watchdog.activity() if self.watchdog else IDLE
-        return WAITING if behind == IDLE and (self.launching or self.waiting) else behind
+    # Launching
 
-    def patience(self) -> Deadline:
-        """For a wait on streams that may also hold the program's own work."""
-        return self.health.deadline(self.watchdog.patience() if self.watchdog else None)
-
-    def connections(self, steps: list[Step]) -> frozenset[Hashable]:
-        """What the steps may have to set up with other ranks on first use. Such a launch goes through `connect`."""
-        return frozenset()
-
-    def connect(self, launch: Callable[[], None], doing: str, deadline: Deadline) -> None:
-        launch()
-
-    def used(self) -> AbstractContextManager[None]:
-        """Keep it from being freed, for a thread that its caller may give up on."""
-        return nullcontext()
-
-    def insist(self, mark: Mark) -> None:
-        """Deal with a watchdog's mark that failed."""
-        raise AssertionError("there is no watchdog")
-
-    @classmethod
     @abstractmethod
-    def launch_together(cls, batch: Sequence[Work]) -> int:
-        """Launch work of one or several engines of this class so that none of it waits for the rest."""
+    def compile(self, steps: list[Step]) -> Bind:
+        """Do once what does not depend on addresses or the stream. Raises ArgumentError if it cannot run the steps."""
 
-    def compile(self, steps: list[Step]) -> Aim:
-        return lambda src, dst, stream: functools.partial(self.launch_together, [Work(self, steps, src, dst, stream)])
+    @abstractmethod
+    def launch_together(self, batch: Sequence[tuple["Backend", Work]]) -> int:
+        """Launch work of this and other backends of its class, so that none of it waits for the rest."""
 
-    def settle(self, code: int, doing: str) -> None:
-        """Deal with what a launch returned."""
-        raise AssertionError(f"{doing} returned {code}")
+    def check_result(self, code: int, op_name: str) -> None:
+        """Deal with a launch that returned other than 0: raise its error, or wait until it has been enqueued."""
 
     def has_lasting_error(self) -> bool:
-        """After a call that was refused: whether later ones will be too."""
+        """After a call whose arguments it refused: whether it will refuse later ones too."""
         return False
+
+    def connections(self, steps: list[Step]) -> frozenset[Hashable]:
+        """What the steps may have to set up with other ranks on first use. Such a launch can block."""
+        return frozenset()
+
+    def run_interruptibly(self, function: Callable[[], object], op_name: str, deadline: Deadline) -> None:
+        """Make a call that can block on other ranks, so that the deadline and Ctrl-C end the wait."""
+        function()
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keep it from being freed, in a thread that its caller may give up on."""
+        return nullcontext()
+
+    # Waiting
+
+    def wait(self, deadline: Deadline) -> None:
+        """Return when all that was launched has finished."""
+
+    def stream_deadline(self) -> Deadline:
+        """For `wait`, whose streams may also hold the program's own work."""
+        return self.faults.deadline(self.watchdog.stream_timeout() if self.watchdog else None)
 
     @abstractmethod
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
         """Run one step from `data` to a result of `nbytes`, and wait for it."""
 
-    @abstractmethod
-    def wait(self, deadline: Deadline) -> None:
-        """Return when all that was launched has finished."""
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's bytes, whatever their lengths."""
+        deadline, size = self.faults.deadline(), self.world_size
+        packed = self.run_on_bytes(Step("AllGather", 8), len(data).to_bytes(8, "little"), 8 * size, deadline)
+        lengths = [int.from_bytes(packed[8 * rank : 8 * rank + 8], "little") for rank in range(size)]
+        longest = max(lengths)
+        packed = self.run_on_bytes(Step("AllGather", longest), data.ljust(longest), longest * size, deadline)
+        return [packed[longest * rank : longest * rank + length] for rank, length in enumerate(lengths)]
+
+    def broadcast_bytes(self, data: bytes, root: int) -> bytes:
+        deadline = self.faults.deadline()
+        packed = self.run_on_bytes(Step("Broadcast", 8, peer=root), len(data).to_bytes(8, "little"), 8, deadline)
+        length = int.from_bytes(packed, "little")
+        return self.run_on_bytes(Step("Broadcast", length, peer=root), data, length, deadline)
 
     @abstractmethod
-    def split(self, color: int | None, key: int, health_of: HealthOf) -> "Backend | None": ...
+    def split(
+        self, color: int | None, key: int, lifecycle: Lifecycle, make_faults: MakeFaultHandler
+    ) -> "Backend | None":
+        """The backend of this rank's color, or None. If this raises, the caller closes the new `lifecycle`."""
+
+    # Memory
 
     @abstractmethod
-    def empty(self, shape: object, dtype: object) -> Any: ...
+    def empty(self, shape: object, dtype: object) -> Any:
+        """For `comm.empty`."""
 
-    def tidy(self) -> None:
-        """Free the memory of `empty` that has been dropped."""
+    def free_dropped_memory(self) -> None:
+        """Free the memory of `empty` that no array uses any more."""
 
     def require_registration(self, symmetric: bool) -> None:
-        """Refuse what the library lacks."""
+        """Raise ArgumentError if the library cannot register memory in this way."""
 
     def register(self, array: object, address: int, nbytes: int, symmetric: bool) -> object:
-        """Return a key for `deregister`."""
+        """Keep the array alive, and return a key for `deregister`."""
 
     def deregister(self, key: object) -> None:
         """Only when no call uses the memory."""
 
-    @abstractmethod
-    def close(self, *, abort: bool) -> None:
-        """Begin to free it."""
+    # Ending, once the lifecycle is CLOSED or ABORTED
 
-    def await_freed(self, deadline: Deadline) -> None:
-        """Give `close` some time to finish."""
+    def close(self) -> None:
+        """Free what can be freed without waiting."""
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        """Every rank's bytes, whatever their lengths."""
-        deadline, size = self.health.deadline(), self.world_size
-        packed = self.run_on_bytes(Step("AllGather", 8), len(data).to_bytes(8, "little"), 8 * size, deadline)
-        lengths = [int.from_bytes(packed[8 * rank : 8 * rank + 8], "little") for rank in range(size)]
-        most = max(lengths)
-        packed = self.run_on_bytes(Step("AllGather", most), data.ljust(most), most * size, deadline)
-        return [packed[most * rank : most * rank + length] for rank, length in enumerate(lengths)]
-
-    def broadcast_bytes(self, data: bytes, root: int) -> bytes:
-        deadline = self.health.deadline()
-        packed = self.run_on_bytes(Step("Broadcast", 8, peer=root), len(data).to_bytes(8, "little"), 8, deadline)
-        length = int.from_bytes(packed, "little")
-        return self.run_on_bytes(Step("Broadcast", length, peer=root), data, length, deadline)
+    def wait_until_freed(self, deadline: Deadline) -> None:
+        """Give the rest some time."""

@@ -1,5 +1,12 @@
-"""Noticing that a communicator has failed, and finding out whose fault it is.
+"""Noticing that a communicator has failed, finding the ranks at fault, and making that known.
 
-`record` keeps the calls, and `watchdog` times them on the GPU. Each rank's `liaison` talks to the `hub` on rank 0,
-which has `blame` compare the records and settles a `recovery`. `health` holds the outcome and acts on it.
+`handler` takes a failure through its stages, and is where to start reading. It draws on the rest:
+
+flight_recorder, activity   what this rank has called, and what it is doing now
+watchdog                    detects a call that overstays on the GPU
+control_client              this rank's end of its channel to rank 0; detects a dead rank 0
+coordinator                 rank 0's end of all channels; detects other dead ranks, and collects the flight recorders
+protocol                    the messages between those two
+diagnosis, recovery         the coordinator's decisions: who is at fault, and who goes on
+announce                    the log line, the saved record, and `on_failure`
 """

@@ -1,102 +1,106 @@
-"""One rank's end of its line to the hub. Its thread answers for the rank, whatever the program is doing."""
+"""One rank's end of its control channel to the coordinator."""
 
 import select
 import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
+from ... import timing
 from ...cluster.address import Address, parse_address
 from ...cluster.deadline import Deadline
-from ...cluster.rendezvous.channel import Line
-from ...cluster.rendezvous.framing import Message, field, list_of
-from ...cluster.rendezvous.handshake import Meeting
+from ...cluster.rendezvous.channel import ControlChannel
+from ...cluster.rendezvous.framing import Message, ProtocolError, field, list_of
+from ...cluster.rendezvous.protocol import Rendezvous
 from ...errors import CollectiveTimeoutError, Error, PeerLostError, name_ranks
+from ..lifecycle import STARTING, Lifecycle
 from . import diagnosis, protocol
-from .coordinator import INQUIRY_SECONDS, MOURNING_SECONDS, Hub
+from .activity import Activity
+from .coordinator import Coordinator
 from .diagnosis import Diagnosis, RankFailure
-from .flight_recorder import LEFT, WAITING, FlightRecorder, OpInfo, RankReport
-from .recovery import GRACE_SECONDS
-
-_LAST_REPORT_SECONDS = 0.05
-_TICK_SECONDS = 0.5
+from .flight_recorder import LEFT, WAITING, FlightRecorder, OpInfo, RankReport, Turns
+from .protocol import Kind
 
 
-class Liaison:
+class ControlClient:
+    """Puts this rank's questions to the coordinator, which it starts if this is rank 0.
+
+    Its own thread answers for the rank, whatever the program is doing. That thread calls `on_diagnosis` with the error
+    to fail with, when the coordinator sends one or is itself lost.
+    """
+
     def __init__(
-        self, meeting: Meeting, rank: int, world_size: int, record: FlightRecorder, activity: Callable[[], str],
-        fail: Callable[[BaseException], None],
-    ) -> None:  # fmt: skip
-        self.host, self.key = meeting.host, meeting.key
+        self,
+        rendezvous: Rendezvous,
+        rank: int,
+        world_size: int,
+        lifecycle: Lifecycle,
+        recorder: FlightRecorder,
+        activity: Activity,
+        on_diagnosis: Callable[[BaseException], None],
+    ) -> None:
+        self.host = rendezvous.host
+        self.token = rendezvous.token
         self._rank = rank
-        self._record = record
-        self._engine_activity = activity
-        self._fail = fail
-        self._patience = 2 * INQUIRY_SECONDS + world_size / 200  # the hub reads every rank's report
-        self._trouble: BaseException | None = None
-        self._left: dict[int, dict[str, int]] = {}  # the turns of some ranks that have said goodbye
-        self._leaving = False
-        self._asked = False  # whether a wait for the verdict has been made already
-        self._answers: dict[str, dict[str, Any]] = {}
-        self._heard = threading.Condition()
-        self._hung_up = threading.Event()
+        self._lifecycle = lifecycle
+        self._recorder = recorder
+        self._activity = activity
+        self._on_diagnosis = on_diagnosis
+        self._diagnosis_wait = timing.diagnosis_wait(world_size)
+        self._diagnosis_overdue = False  # whether one wait for it has come to nothing, so that no second is made
+        self._reported: BaseException | None = None  # the failure that this rank has sent
+        self._left: dict[int, Turns] = {}  # of some ranks that have closed
+        self._inbox: dict[str, Message] = {}  # the last message of each kind
+        self._inbox_changed = threading.Condition()
+        self._disconnected = threading.Event()
         if rank == 0:
-            connection, its_end = socket.socketpair()
-            Hub({0: its_end, **meeting.connections})
-        self._line = Line(meeting.connections[0] if rank else connection)
+            connection, coordinators_end = socket.socketpair()
+            Coordinator({0: coordinators_end, **rendezvous.connections})
+        else:
+            connection = rendezvous.connections[0]
+        self._channel = ControlChannel(connection)
 
     def start(self) -> None:
-        threading.Thread(target=self._listen, name="pynccl_lite liaison", daemon=True).start()
+        threading.Thread(target=self._listen, name="pynccl_lite control client", daemon=True).start()
 
-    # For the program's threads
+    # After a failure
 
-    def check(self, call: OpInfo, deadline: Deadline) -> Diagnosis | None:
-        """Wait until every rank has come to its next collective, and tell how those differ."""
-        self._record.pending = call  # and after a failure it stays, for the report
-        self._line.send("check", call=call)
-        if (answer := self._await("checked", deadline)) is None:
-            if self._hung_up.is_set():
-                raise PeerLostError(f"{call}: rank 0, which compares the calls, has gone", [0])
-            raise CollectiveTimeoutError(f"{call} was not met by all ranks within {deadline}")
-        self._record.pending = None
-        verdict: Diagnosis | None = answer["verdict"]
-        return verdict
+    def report_failure(self, error: BaseException) -> None:
+        """Have the coordinator fail the communicator on all ranks, unless it has been asked to, or has done so."""
+        if self._reported is None and Kind.DIAGNOSIS not in self._inbox:
+            self._reported = error
+            self._send_report()
+            self._channel.send(Kind.FAILURE, trouble=RankFailure.of(self._rank, error))
 
-    def tell(self, error: BaseException) -> None:
-        """Have the hub end the communicator on all ranks."""
-        if self._trouble is None and "verdict" not in self._answers:
-            self._trouble = error
-            self._line.send("report", report=self._record.report(self._activity()))
-            self._line.send("trouble", trouble=RankFailure.of(self._rank, error))
+    def diagnose(self, error: Error) -> BaseException:
+        """Report this rank's error, and return the one that names the ranks at fault."""
+        self.report_failure(error)
+        if answer := self.wait_for_diagnosis():
+            return self._error_for(answer["verdict"])
+        if not self._disconnected.is_set():
+            return self._diagnose_alone(error, silent=[0])
+        if self._waits_for_closed_rank_0():
+            return self._diagnose_alone(error, silent=[])
+        return error
 
-    def explain(self, error: Error) -> BaseException:
-        """The error that names the ranks at fault, after comparing records with them."""
-        self.tell(error)
-        answer, self._asked = self._await("verdict", Deadline(self._patience), keep=True), True
-        if answer:
-            return self._error_of(answer["verdict"])
-        if not self._hung_up.is_set():
-            return self._judge_alone(error, silent=[0])
-        return self._judge_alone(error, silent=[]) if self._waits_for_rank_0() else error
+    def wait_for_diagnosis(self) -> Message | None:
+        """Return when all ranks have been sent one, or cannot be."""
+        if not self._diagnosis_overdue:
+            self._diagnosis_overdue = not self._wait_for(Kind.DIAGNOSIS, Deadline(self._diagnosis_wait))
+        return self._inbox.get(Kind.DIAGNOSIS)
 
-    def await_verdict(self) -> None:
-        """Return when the other ranks have been told of the failure, or cannot be."""
-        if not self._asked:
-            self._await("verdict", Deadline(self._patience), keep=True)
-
-    def ask_to_recover(self, address: Address, deadline: Deadline) -> None:
-        self._line.send("recover", address=str(address), patience=deadline.left(1e9))
-
-    def survivors(self, deadline: Deadline) -> tuple[list[int], Address]:
-        """The ranks that go on, and where the first of them listens."""
-        answer = self._await("ping", Deadline(self._patience)) and self._await(
-            "recovered", Deadline(deadline.left(1e9) + GRACE_SECONDS + self._patience)
-        )
+    def find_survivors(self, own_address: Address, deadline: Deadline) -> tuple[list[int], Address]:
+        """For `recover`: the ranks that go on, and where the first of them listens."""
+        self._channel.send(Kind.RECOVER, address=str(own_address), patience=deadline.remaining())
+        answer = None
+        if self._take(Kind.PING, Deadline(self._diagnosis_wait)):  # the coordinator is alive, so give it the full time
+            answer = self._take(
+                Kind.RECOVERED, Deadline(deadline.remaining() + timing.RECOVERY_GRACE + self._diagnosis_wait)
+            )
         if answer is None:
             raise PeerLostError(
-                f"recover: rank 0 {'has gone' if self._hung_up.is_set() else 'does not answer'}, and the survivors "
-                "find each other through it, so recovery cannot be had. Start again with connect or init.",
+                f"recover: rank 0 {'has gone' if self._disconnected.is_set() else 'does not answer'}, and the "
+                "survivors find each other through it, so recovery cannot be had. Start again with connect or init.",
                 [0],
             )
         if "absent" in answer:
@@ -106,109 +110,148 @@ class Liaison:
             raise Error(f"recover: {name_ranks(answer['survivors'])} went on without this rank, which came too late")
         return answer["survivors"], answer["address"]
 
-    def leave(self, why: str | None) -> None:
-        """Say goodbye. With a `why`, that is a failure for the other ranks."""
-        self._leaving = True
-        # Apart, since the goodbye must arrive, and the report may be too long for a rank 0 that is not reading.
-        self._line.send("goodbye", turns=self._record.turns(), why=why)
-        if why is None:
-            self._line.send("report", _LAST_REPORT_SECONDS, report=self._record.report(LEFT))
+    # Before a collective
 
-    def hang_up(self, deadline: Deadline) -> None:
-        deadline.wait(self._hung_up)  # closing first could reset the connection, and rank 0's hub may have more to say
-        self._line.hang_up()
+    def check(self, call: OpInfo, deadline: Deadline) -> Diagnosis | None:
+        """Wait until every rank has come to its next collective, and tell how those differ, if they do."""
+        self._recorder.pending = call  # after a failure it stays, for the report
+        self._channel.send(Kind.CHECK, call=call)
+        answer = self._take(Kind.CHECK_RESULT, deadline)
+        if answer is None:
+            if self._disconnected.is_set():
+                raise PeerLostError(f"{call}: rank 0, which compares the calls, has gone", [0])
+            raise CollectiveTimeoutError(f"{call} was not met by all ranks within {deadline}")
+        self._recorder.pending = None
+        mismatch: Diagnosis | None = answer["verdict"]
+        return mismatch
 
-    def _await(self, say: str, deadline: Deadline, keep: bool = False) -> dict[str, Any] | None:
-        with self._heard:
-            while not (say in self._answers or self._hung_up.is_set() or deadline.passed):
-                self._heard.wait(deadline.nap())
-            return self._answers.get(say) if keep else self._answers.pop(say, None)
+    # Closing
+
+    def say_goodbye(self, abort_reason: str | None) -> None:
+        """With a reason, the other ranks fail, and are told it."""
+        # Two messages, since the goodbye must arrive, and the report may be too long for a rank 0 that is not reading.
+        self._channel.send(Kind.GOODBYE, turns=self._recorder.turns(), why=abort_reason)
+        if abort_reason is None:
+            self._channel.send(Kind.REPORT, timing.LAST_REPORT_WAIT, report=self._recorder.report(LEFT))
+
+    def disconnect(self, deadline: Deadline) -> None:
+        """After the goodbye. The coordinator hangs up first, since a reset from our side could lose its messages."""
+        deadline.wait(self._disconnected)
+        self._channel.disconnect()
+
+    # Waiting for the coordinator
+
+    def _wait_for(self, kind: str, deadline: Deadline) -> bool:
+        with self._inbox_changed:
+            while not (kind in self._inbox or self._disconnected.is_set() or deadline.passed):
+                self._inbox_changed.wait(deadline.poll_interval())
+            return kind in self._inbox
+
+    def _take(self, kind: str, deadline: Deadline) -> Message | None:
+        self._wait_for(kind, deadline)
+        return self._inbox.pop(kind, None)
 
     # Its own thread
 
     def _listen(self) -> None:
         poll = select.poll()
-        poll.register(self._line, select.POLLIN)
-        stuck_at = None
+        poll.register(self._channel, select.POLLIN)
+        waiting_at = None
         try:
             while True:
-                if poll.poll(1000 * _TICK_SECONDS if self._left else None):
-                    if (message := self._line.read()) is not None:
-                        self._hear(_understood(message))
-                elif self._is_stuck(before := stuck_at, stuck_at := self._waiting_at()):
-                    self._line.send("waiting", turns=before)
-        except EOFError as end:
-            self._lose_hub(str(end) or diagnosis.DIED)
+                if poll.poll(1000 * timing.STUCK_POLL if self._left else None):
+                    if (message := self._channel.read()) is not None:
+                        self._handle(_parsed(message))
+                    continue
+                before, waiting_at = waiting_at, self._turns_if_waiting()
+                if waiting_at is not None and waiting_at == before:
+                    self._channel.send(Kind.STUCK, turns=waiting_at)
+        except EOFError:
+            self._lose_coordinator(diagnosis.DIED)
+        except ProtocolError:
+            self._lose_coordinator(diagnosis.SENT_NONSENSE)
 
-    def _hear(self, message: Message) -> None:
-        with self._heard:
-            self._answers[message["say"]] = message
-            self._heard.notify_all()
+    def _handle(self, message: Message) -> None:
+        with self._inbox_changed:
+            self._inbox[message["say"]] = message
+            self._inbox_changed.notify_all()
         match message["say"]:
-            case "inquire" if not self._leaving:
-                self._line.send("report", report=self._record.report(self._activity()))
-            case "left":
+            case Kind.REQUEST_REPORT if not self._lifecycle.is_closed():
+                self._send_report()
+            case Kind.DIAGNOSIS:
+                self._on_diagnosis(self._error_for(message["verdict"]))
+            case Kind.RANK_LEFT:
                 self._left[message["rank"]] = message["turns"]
-            case "verdict" if not self._leaving:
-                self._fail(self._error_of(message["verdict"]))
-            case "ping":
-                self._line.send("here")
+            case Kind.PING:
+                self._channel.send(Kind.PONG)
 
-    def _lose_hub(self, how: str) -> None:
-        self._line.close()
-        if not (self._leaving or 0 in self._left):
-            time.sleep(MOURNING_SECONDS)
-            self._fail(diagnosis.diagnose_lost_ranks({0: how}).error_on(self._rank))
-        with self._heard:
-            self._hung_up.set()
-            self._heard.notify_all()
-        # Rank 0 ended in good order. The others may go on among themselves, but not with a call that needs it.
-        stuck_at = None
-        while not self._leaving and 0 in self._left:
-            time.sleep(_TICK_SECONDS)
-            if self._is_stuck(stuck_at, stuck_at := self._waiting_at()) and self._waits_for_rank_0():
-                self._fail(self._judge_alone(PeerLostError("a call waits for a rank that has gone"), silent=[]))
+    def _lose_coordinator(self, how: str) -> None:
+        self._channel.close()
+        if not (self._lifecycle.is_closed() or 0 in self._left):
+            time.sleep(timing.DEATH_GRACE)
+            self._on_diagnosis(diagnosis.diagnose_lost_ranks({0: how}).error_on(self._rank))
+        with self._inbox_changed:
+            self._disconnected.set()
+            self._inbox_changed.notify_all()
+        if 0 in self._left:
+            self._watch_for_calls_that_need_rank_0()
+
+    def _watch_for_calls_that_need_rank_0(self) -> None:
+        """Rank 0 has ended in good order. The others may go on among themselves, but not with a call that needs it."""
+        waiting_at = None
+        while not self._lifecycle.is_closed():
+            time.sleep(timing.STUCK_POLL)
+            before, waiting_at = waiting_at, self._turns_if_waiting()
+            if waiting_at is not None and waiting_at == before and self._waits_for_closed_rank_0():
+                error = PeerLostError("a call waits for a rank that has gone")
+                self._on_diagnosis(self._diagnose_alone(error, silent=[]))
                 return
 
-    def _activity(self) -> str:
-        return WAITING if self._record.pending else self._engine_activity()
+    # For any thread
 
-    def _waiting_at(self) -> dict[str, int] | None:
-        return self._record.turns() if self._activity() == WAITING else None
+    def _send_report(self) -> None:
+        self._channel.send(Kind.REPORT, report=self._recorder.report(self._current_activity()))
 
-    @staticmethod
-    def _is_stuck(before: dict[str, int] | None, now: dict[str, int] | None) -> bool:
-        return now is not None and now == before
+    def _current_activity(self) -> str:
+        if self._recorder.pending or self._lifecycle.state is STARTING:
+            return WAITING
+        return self._activity.overall()
 
-    def _waits_for_rank_0(self) -> bool:
-        return 0 in self._left and bool(
-            diagnosis.first_unmatched_call(self._rank, self._record.turns(), 0, self._left[0])
-        )
+    def _turns_if_waiting(self) -> Turns | None:
+        return self._recorder.turns() if self._current_activity() == WAITING else None
 
-    def _judge_alone(self, error: Error, silent: list[int]) -> Error:
-        reports = {self._rank: RankReport.from_json(self._record.report(WAITING))}
+    def _waits_for_closed_rank_0(self) -> bool:
+        if 0 not in self._left:
+            return False
+        return diagnosis.first_unmatched_call(self._rank, self._recorder.turns(), 0, self._left[0]) is not None
+
+    def _diagnose_alone(self, error: Error, silent: list[int]) -> Error:
+        """With no coordinator, from this rank's flight recorder and what rank 0 said when it left."""
+        reports = {self._rank: RankReport.from_json(self._recorder.report(WAITING))}
         if 0 in self._left:
             reports[0] = RankReport(LEFT, self._left[0], {})
         return diagnosis.diagnose(RankFailure.of(self._rank, error), reports, silent).error_on(self._rank)
 
-    def _error_of(self, verdict: Diagnosis) -> BaseException:
-        return self._trouble if self._trouble and not verdict.explains else verdict.error_on(self._rank)
+    def _error_for(self, found: Diagnosis) -> BaseException:
+        if self._reported is not None and not found.explains:
+            return self._reported
+        return found.error_on(self._rank)
 
 
-def _understood(message: Message) -> Message:
-    """With its parts from_json. After nonsense the hub is as good as gone, so that is an EOFError."""
+def _parsed(message: Message) -> Message:
+    """The message, with its fields checked and turned into our types."""
     try:
         match field(message["say"], str):
-            case "checked" if message["verdict"] is None:
+            case Kind.CHECK_RESULT if message["verdict"] is None:
                 pass
-            case "checked" | "verdict":
-                message["verdict"] = protocol.verdict(message["verdict"])
-            case "left":
-                message.update(rank=field(message["rank"], int), turns=protocol.turns(message["turns"]))
-            case "recovered" if "absent" in message:
+            case Kind.CHECK_RESULT | Kind.DIAGNOSIS:
+                message["verdict"] = protocol.parse_diagnosis(message["verdict"])
+            case Kind.RANK_LEFT:
+                message.update(rank=field(message["rank"], int), turns=protocol.parse_turns(message["turns"]))
+            case Kind.RECOVERED if "absent" in message:
                 list_of(message["absent"], int)
-            case "recovered":
+            case Kind.RECOVERED:
                 message.update(survivors=list_of(message["survivors"], int), address=parse_address(message["address"]))
-    except protocol.NONSENSE:
-        raise EOFError(diagnosis.BABBLED) from None
+    except protocol.MALFORMED:
+        raise ProtocolError from None
     return message

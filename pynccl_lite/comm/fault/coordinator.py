@@ -1,153 +1,163 @@
-"""The thread on rank 0 that hears from every rank, its own included, and tells them all one verdict.
-
-a rank says                        the hub answers
-check {call}                       checked {verdict or null}, when all have said so
-report, trouble {trouble}          inquire, to all; each says report {report}; then verdict {verdict}, to all
-goodbye {turns, why}, report       left {rank, turns}, to all, or with a why a verdict; then it hangs up
-waiting {turns}                    nothing, unless it waits for a rank that has left: that is trouble
-recover {address, patience}        ping, to all; each says here; then recovered {survivors, address, absent}
-
-It serves until every rank has gone, so the others keep their names after rank 0 has closed its communicator.
-"""
+"""The thread on rank 0 that hears from every rank, its own included, and tells them all one diagnosis."""
 
 import selectors
 import socket
 import threading
 from typing import Any
 
+from ... import timing
 from ...cluster.deadline import Deadline
-from ...cluster.rendezvous.channel import Line
-from ...cluster.rendezvous.framing import field
+from ...cluster.rendezvous.channel import ControlChannel
+from ...cluster.rendezvous.framing import Message, field
 from ...errors import PeerLostError
 from . import diagnosis, protocol
 from .diagnosis import Diagnosis, RankFailure
 from .flight_recorder import LEFT, OpInfo, RankReport
+from .protocol import Kind
 from .recovery import Recovery
 
-INQUIRY_SECONDS = 1.5
-# A rank may die straight after a call that the others are still finishing, or together with other ranks.
-MOURNING_SECONDS = 0.3
-_TICK_SECONDS = 0.05
 
+class Coordinator:
+    """Rank 0's end of all control channels.
 
-class Hub:
+    It has two ways to a diagnosis. If ranks are lost, it names them. If a rank reports a failure, it asks all for their
+    flight recorders and compares those. It serves until every rank has gone, so it can outlive rank 0's communicator.
+    """
+
     def __init__(self, connections: dict[int, socket.socket]) -> None:
         # Rank 0 is told last, since it may exit on what it hears.
-        self._lines = {rank: Line(connections[rank]) for rank in sorted(connections, reverse=True)}
+        self._channels = {rank: ControlChannel(connections[rank]) for rank in sorted(connections, reverse=True)}
         self._world_size = len(connections)
         self._selector = selectors.DefaultSelector()
         self._checks: dict[int, OpInfo] = {}
-        self._left: dict[int, RankReport] = {}  # each with a report of its turns, in case no other comes
-        self._lost: dict[int, str] = {}
-        self._mourning: Deadline | None = None
-        self._inquiry: tuple[RankFailure, Deadline] | None = None
-        self._reports: dict[int, dict[str, Any]] = {}
-        self._verdict: Diagnosis | None = None
+        self._left: dict[int, RankReport] = {}  # ranks that closed, each with its turns, in case no full report comes
+        self._lost: dict[int, str] = {}  # ranks that died or aborted, and how
+        self._lost_deadline: Deadline | None = None  # for others to be lost with them
+        self._failure: tuple[RankFailure, Deadline] | None = None  # the first reported, and the deadline for reports
+        self._reports: dict[int, dict[str, Any]] = {}  # not parsed yet
+        self._diagnosis: Diagnosis | None = None
         self._recovery: Recovery | None = None
         self._recovered = False  # only once: latecomers must not form a second communicator
-        for rank, line in self._lines.items():
-            self._selector.register(line, selectors.EVENT_READ, rank)
-        threading.Thread(target=self._serve, name="pynccl_lite hub", daemon=True).start()
+        for rank, channel in self._channels.items():
+            self._selector.register(channel, selectors.EVENT_READ, rank)
+        threading.Thread(target=self._serve, name="pynccl_lite coordinator", daemon=True).start()
 
     def _serve(self) -> None:
         try:
-            while self._lines:
-                undecided = self._recovery if self._verdict else self._mourning or self._inquiry
-                for key, _ in self._selector.select(_TICK_SECONDS if undecided else None):
+            while self._channels:
+                for key, _ in self._selector.select(timing.COORDINATOR_TICK if self._has_deadline() else None):
                     self._read(key.data)
-                if self._verdict is None:
-                    self._judge()
-                elif self._recovery and (outcome := self._recovery.outcome(self._lines, self._verdict.absent)):
-                    self._tell("recovered", **outcome)
-                    self._recovery, self._recovered = None, True
+                if self._diagnosis is None:
+                    self._diagnose_if_ready()
+                else:
+                    self._recover_if_ready(self._diagnosis)
         finally:
-            for rank in list(self._lines):
+            for rank in list(self._channels):
                 self._drop(rank)
             self._selector.close()
 
+    def _has_deadline(self) -> bool:
+        if self._diagnosis is None:
+            return self._lost_deadline is not None or self._failure is not None
+        return self._recovery is not None
+
     def _read(self, rank: int) -> None:
         try:
-            if (message := self._lines[rank].read()) is not None:
-                self._hear(rank, **message)
-        except (EOFError, *protocol.NONSENSE) as error:
-            if rank not in self._left:
-                self._lost[rank] = diagnosis.DIED if isinstance(error, EOFError) else diagnosis.BABBLED
-                self._mourning = self._mourning or Deadline(MOURNING_SECONDS)
-            self._drop(rank)
+            message = self._channels[rank].read()
+            if message is not None:
+                self._handle(rank, message)
+        except EOFError:
+            self._lose(rank, diagnosis.DIED)
+        except protocol.MALFORMED:
+            self._lose(rank, diagnosis.SENT_NONSENSE)
 
-    def _hear(self, rank: int, say: str, **message: Any) -> None:
-        match say:
-            case "check":
-                self._checks[rank] = protocol.call(message["call"], self._world_size)
+    def _lose(self, rank: int, how: str) -> None:
+        if rank not in self._left:
+            self._lost[rank] = how
+            if self._lost_deadline is None:
+                self._lost_deadline = Deadline(timing.DEATH_GRACE)
+        self._drop(rank)
+
+    def _handle(self, rank: int, message: Message) -> None:
+        match message["say"]:
+            case Kind.FAILURE:
+                self._request_reports(protocol.parse_failure(message["trouble"]))
+            case Kind.REPORT:
+                self._reports[rank] = message["report"]
+                if message["report"]["activity"] == LEFT:  # its last word
+                    self._drop(rank)
+            case Kind.CHECK:
+                self._checks[rank] = protocol.parse_call(message["call"], self._world_size)
                 if len(self._checks) == self._world_size:
                     calls, self._checks = self._checks, {}
-                    self._tell("checked", verdict=diagnosis.compare(calls))
-            case "trouble":
-                self._inquire(protocol.trouble(message["trouble"]))
-            case "report":
-                self._reports[rank] = message["report"]
-                if message["report"]["activity"] == LEFT:
-                    self._drop(rank)
-            case "goodbye" if message["why"]:
-                # Its kernels are about to be stopped, and may send garbage as they end.
-                self._lost[rank], self._mourning = str(message["why"]), Deadline(0)
-                self._judge()
+                    self._send_to_all(Kind.CHECK_RESULT, verdict=diagnosis.compare(calls))
+            case Kind.GOODBYE if message["why"]:
+                # No grace here: its kernels are about to be stopped, and may send garbage as they end.
+                self._lost[rank] = str(message["why"])
+                self._lost_deadline = Deadline(0)
+                self._diagnose_if_ready()
                 self._drop(rank)
-            case "goodbye":
-                turns = protocol.turns(message["turns"])
+            case Kind.GOODBYE:
+                turns = protocol.parse_turns(message["turns"])
                 if rank == 0 or not self._left:
-                    self._tell("left", rank=rank, turns=turns)
+                    self._send_to_all(Kind.RANK_LEFT, rank=rank, turns=turns)
                 self._left[rank] = RankReport(LEFT, turns, {})
                 self._reports.pop(rank, None)
-            case "waiting":
-                turns = protocol.turns(message["turns"])
-                if any(
-                    diagnosis.first_unmatched_call(rank, turns, other, last.turns) for other, last in self._left.items()
-                ):
-                    self._inquire(
-                        RankFailure(rank, PeerLostError.__name__, "a call waits for a rank that has gone", [])
-                    )
-            case "recover" if not self._recovered:
+            case Kind.STUCK:
+                turns = protocol.parse_turns(message["turns"])
+                left = self._left.items()
+                if any(diagnosis.first_unmatched_call(rank, turns, other, last.turns) for other, last in left):
+                    error = PeerLostError("a call waits for a rank that has gone")
+                    self._request_reports(RankFailure.of(rank, error))
+            case Kind.RECOVER if not self._recovered:
                 if self._recovery is None:
                     self._recovery = Recovery()
-                    self._tell("ping")
-                self._recovery.arrive(rank, field(message["address"], str), protocol.seconds(message["patience"]))
-            case "here" if self._recovery:
+                    self._send_to_all(Kind.PING)
+                self._recovery.arrive(rank, field(message["address"], str), protocol.parse_seconds(message["patience"]))
+            case Kind.PONG if self._recovery:
                 self._recovery.alive.add(rank)
 
-    def _inquire(self, trouble: RankFailure) -> None:
-        if not (self._inquiry or self._verdict):
-            self._inquiry = trouble, Deadline(INQUIRY_SECONDS + self._world_size / 500)
-            self._tell("inquire")
+    def _request_reports(self, failure: RankFailure) -> None:
+        if self._failure is None and self._diagnosis is None:
+            self._failure = failure, Deadline(timing.report_wait(self._world_size))
+            self._send_to_all(Kind.REQUEST_REPORT)
 
-    def _judge(self) -> None:
-        if self._verdict:
+    def _diagnose_if_ready(self) -> None:
+        """Lost ranks come first: whatever failures the others report then are only a consequence."""
+        if self._diagnosis is not None:
             return
-        if self._mourning:
-            self._verdict = diagnosis.diagnose_lost_ranks(self._lost) if self._mourning.passed else None
-        elif self._inquiry:
-            trouble, deadline = self._inquiry
-            silent = sorted(self._lines.keys() - self._reports.keys() - self._left.keys())
-            if deadline.passed or self._lines.keys() <= self._reports.keys():
-                self._verdict = self._weigh(trouble, silent)
-        if self._verdict:
-            self._tell("verdict", verdict=self._verdict)
+        if self._lost_deadline is not None:
+            if self._lost_deadline.passed:
+                self._diagnosis = diagnosis.diagnose_lost_ranks(self._lost)
+        elif self._failure is not None:
+            failure, deadline = self._failure
+            if deadline.passed or self._channels.keys() <= self._reports.keys():
+                self._diagnosis = self._diagnose_from_reports(failure)
+        if self._diagnosis is not None:
+            self._send_to_all(Kind.DIAGNOSIS, verdict=self._diagnosis)
 
-    def _weigh(self, trouble: RankFailure, silent: list[int]) -> Diagnosis:
-        """Reports are parsed only now: that takes time, in which a rank whose turn had not come would seem silent."""
+    def _diagnose_from_reports(self, failure: RankFailure) -> Diagnosis:
+        # They are parsed only now: that takes time, in which a rank whose report was still unread would seem silent.
         reports = dict(self._left)
         for rank, report in self._reports.items():
             try:
-                reports[rank] = protocol.report(report, self._world_size)
-            except protocol.NONSENSE:
-                return diagnosis.diagnose_lost_ranks({rank: diagnosis.BABBLED})
-        return diagnosis.diagnose(trouble, reports, silent)
+                reports[rank] = protocol.parse_report(report, self._world_size)
+            except protocol.MALFORMED:
+                return diagnosis.diagnose_lost_ranks({rank: diagnosis.SENT_NONSENSE})
+        silent = sorted(self._channels.keys() - reports.keys())
+        return diagnosis.diagnose(failure, reports, silent)
 
-    def _tell(self, say: str, **message: object) -> None:
-        for line in self._lines.values():
-            line.send(say, **message)
+    def _recover_if_ready(self, found: Diagnosis) -> None:
+        if self._recovery and (outcome := self._recovery.outcome(self._channels, found.absent)):
+            self._send_to_all(Kind.RECOVERED, **outcome)
+            self._recovery = None
+            self._recovered = True
+
+    def _send_to_all(self, kind: str, **fields: object) -> None:
+        for channel in self._channels.values():
+            channel.send(kind, **fields)
 
     def _drop(self, rank: int) -> None:
-        line = self._lines.pop(rank)
-        self._selector.unregister(line)
-        line.close()
+        channel = self._channels.pop(rank)
+        self._selector.unregister(channel)
+        channel.close()

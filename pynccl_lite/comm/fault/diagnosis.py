@@ -1,25 +1,27 @@
-"""From what each rank has called, to the ranks at fault."""
+"""From what each rank has called, to the ranks at fault. These are pure functions, with no thread or socket."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ...cluster.deadline import spell_seconds
 from ...errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
 from .flight_recorder import COLLECTIVES, LEFT, QUEUED, WAITING, OpInfo, RankReport
 
+# The ways to lose a rank, as they follow its name in a message.
 DIED = "has died: its connection ended without a goodbye"
-BABBLED = "sent a message that makes no sense"
-_LINES = 8  # of one kind in a message
+SENT_NONSENSE = "sent a message that makes no sense"
+
+_MAX_LINES = 8  # of one kind in a message
 
 
 class RankFailure(NamedTuple):
-    """The error that one rank ran into."""
+    """The error that one rank ran into. It starts a diagnosis, and that rank may be only a victim."""
 
     rank: int
     error: str  # the name of its class
     text: str
-    ranks: list[int]
+    ranks: list[int]  # that the error itself names
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "RankFailure":
@@ -27,110 +29,103 @@ class RankFailure(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    error: str
+    """What all ranks are told: the error to raise, and the ranks at fault."""
+
+    error: str  # the name of its class, a key of RANK_ERRORS
     text: str
     ranks: Collection[int]
-    tied: Collection[Collection[int]] = ()  # camps of equal size, each of which blames the others
+    tied: Collection[Collection[int]] = ()  # groups of equal size whose calls differ; each blames the others
     absent: Collection[int] = ()  # ranks that a recovery need not wait for
-    explains: bool = True  # or else a rank's own error says more
+    explains: bool = True  # False if the rank that failed learns more from its own error
 
     def error_on(self, rank: int) -> Error:
-        own = next((camp for camp in self.tied if rank in camp), ())
-        return RANK_ERRORS[self.error](self.text, set(self.ranks) - set(own))
+        own_group = next((group for group in self.tied if rank in group), ())
+        return RANK_ERRORS[self.error](self.text, set(self.ranks) - set(own_group))
 
 
 def diagnose_lost_ranks(lost: Mapping[int, str]) -> Diagnosis:
-    """The verdict on ranks that have gone, each in the way that its text says."""
-    return Diagnosis(PeerLostError.__name__, "; ".join(_by_text(lost)), list(lost), absent=list(lost))
+    """For ranks that have died or aborted, each in the way that its text says. It needs no reports."""
+    return Diagnosis(PeerLostError.__name__, "; ".join(_lines_by_text(lost)), list(lost), absent=list(lost))
 
 
-def compare(calls: Mapping[int, OpInfo], strict: bool = True) -> Diagnosis | None:
-    """How the ranks' calls for one collective differ, if they do. The most common call is taken to be right."""
-    by_essence = defaultdict(list)
-    for rank, call in sorted(calls.items()):
-        by_essence[call.essence(strict)].append(rank)
-    camps = sorted(by_essence.values(), key=len, reverse=True)
-    if len(camps) > 1:
-        tied = [camp for camp in camps if len(camp) == len(camps[0])]
-        odd = [rank for camp in camps[len(tied) == 1 :] for rank in camp]
-        lines = [f"  {name_ranks(camp)}: {calls[camp[0]]}" for camp in sorted(camps[:_LINES])]
-        return Diagnosis(MismatchError.__name__, "\n".join(lines), odd, tied)
-    for sender, sent in sorted(calls.items()):  # only an uneven all_to_all gets past the next line
-        for receiver, received in sorted(calls.items()) if sent.recv_sizes else ():
-            if sent.sizes and received.recv_sizes and sent.sizes[receiver] != received.recv_sizes[sender]:
-                return _pair(sender, sent, receiver, received)
-    return None
-
-
-def _pair(sender: int, sent: OpInfo, receiver: int, received: OpInfo) -> Diagnosis:
-    text = f"  rank {sender}: {sent}\n  rank {receiver}: {received}"
-    return Diagnosis(MismatchError.__name__, text, [sender, receiver], [[sender], [receiver]])
-
-
-def diagnose(trouble: RankFailure, reports: Mapping[int, RankReport], silent: Collection[int]) -> Diagnosis:
-    """Explain one rank's trouble, when no rank has died. `silent` ranks were asked for a report and gave none."""
-    timed_out = trouble.error == CollectiveTimeoutError.__name__
-    lines = [f"on rank {trouble.rank}, {trouble.text or trouble.error}"]
+def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Collection[int]) -> Diagnosis:
+    """Explain one rank's failure, when no rank has died. `silent` ranks were asked for a report and gave none."""
+    timed_out = failure.error == CollectiveTimeoutError.__name__
     # Until a deadline has passed, a living rank that is behind has done nothing wrong.
-    behind = _behind(trouble.rank, reports, lambda report: timed_out or report.activity == LEFT)
+    suspects = [rank for rank, report in reports.items() if timed_out or report.activity == LEFT]
+    behind = _ranks_behind(failure.rank, reports, suspects)
     difference = next(_differences(reports), None)
-    if not timed_out and (behind or difference):
+    if not timed_out and (behind or difference):  # that is cause enough, and the silent may only be slow
         silent = []
+
+    lines = [f"on rank {failure.rank}, {failure.text or failure.error}"]
     if silent:
         lines.append(f"{name_ranks(silent)} did not answer: not known to be dead, but stopped, frozen or cut off")
+
     if difference:
         error: type[Error] = CollectiveTimeoutError if timed_out else MismatchError
         text = "\n".join([*lines, difference.text])
         return Diagnosis(error.__name__, text, [*difference.ranks, *silent], difference.tied, list(silent))
+
     # A rank that is itself waiting is held up by another, unless all are: then they wait for each other.
-    guilty = {rank: why for rank, why in behind.items() if reports[rank].activity != WAITING}
-    absent = [*guilty, *silent]
-    if not absent and timed_out:
+    at_fault = {rank: why for rank, why in behind.items() if reports[rank].activity != WAITING}
+    absent = [*at_fault, *silent]
+    if timed_out and not absent:
         queued = [rank for rank, report in reports.items() if report.activity == QUEUED]
-        guilty = behind or dict.fromkeys(queued, "made the call, but earlier work on its stream has not finished")
-    if guilty or silent:
-        left = any(reports[rank].activity == LEFT for rank in guilty)
-        error = CollectiveTimeoutError if timed_out and not left else PeerLostError
-        return Diagnosis(error.__name__, "\n".join(lines + _by_text(guilty)), [*guilty, *silent], absent=absent)
+        at_fault = behind or dict.fromkeys(queued, "made the call, but earlier work on its stream has not finished")
+    if at_fault or silent:
+        any_left = any(reports[rank].activity == LEFT for rank in at_fault)
+        error = CollectiveTimeoutError if timed_out and not any_left else PeerLostError
+        text = "\n".join(lines + _lines_by_text(at_fault))
+        return Diagnosis(error.__name__, text, [*at_fault, *silent], absent=absent)
+
+    # The reports show nothing wrong.
     if timed_out:
         lines.append("every rank is alive and made the same calls: suspect the network, a GPU, or another communicator")
-    if trouble.error in RANK_ERRORS:
-        return Diagnosis(trouble.error, "\n".join(lines), trouble.ranks)
-    text = f"rank {trouble.rank} failed: {trouble.error}{': ' * bool(trouble.text)}{trouble.text}"
-    return Diagnosis(PeerLostError.__name__, text, [trouble.rank], explains=False)
+    if failure.error in RANK_ERRORS:
+        return Diagnosis(failure.error, "\n".join(lines), failure.ranks)
+    cause = f"{failure.error}: {failure.text}" if failure.text else failure.error
+    return Diagnosis(PeerLostError.__name__, f"rank {failure.rank} failed: {cause}", [failure.rank], explains=False)
+
+
+# Ranks that are behind
 
 
 def first_unmatched_call(
     rank: int, turns: Mapping[str, int], other: int, its_turns: Mapping[str, int]
 ) -> tuple[str, int] | None:
-    """The track and turn of the first call that `rank` has made, and `other` has not answered."""
-    for ours, theirs in ((COLLECTIVES,) * 2, (f"recv {other}", f"send {rank}"), (f"send {other}", f"recv {rank}")):
-        if turns.get(ours, 0) > (turn := its_turns.get(theirs, 0)):
-            return ours, turn
+    """The track and turn of the first call that `rank` has made, and `other` has not made its side of."""
+    pairs = (COLLECTIVES, COLLECTIVES), (f"recv {other}", f"send {rank}"), (f"send {other}", f"recv {rank}")
+    for track, its_track in pairs:
+        turn = its_turns.get(its_track, 0)
+        if turns.get(track, 0) > turn:
+            return track, turn
     return None
 
 
-def _behind(first: int, reports: Mapping[int, RankReport], counts: Callable[[RankReport], bool]) -> dict[int, str]:
-    """The ranks that `first` waits for, and those that they wait for in turn, each with what there is to say."""
+def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Collection[int]) -> dict[int, str]:
+    """Of the suspects, those that `first` waits for, and those that they wait for in turn; each with its sentence."""
     found: dict[int, str] = {}
     waiters = [first] if first in reports else []
-    others = {rank for rank, report in reports.items() if rank != first and counts(report)}
+    remaining = set(suspects) - {first}
     while waiters:
         waiter = waiters.pop()
-        for rank in sorted(others):
-            if place := first_unmatched_call(waiter, reports[waiter].turns, rank, reports[rank].turns):
-                call = reports[waiter].calls.get(place, "which is no longer on record")
-                found[rank] = f"never arrived at {_name(waiter, *place)}, {call}: {_whereabouts(reports[rank])}"
-                others.remove(rank)
-                waiters += [rank] * (reports[rank].activity == WAITING)
+        for rank in sorted(remaining):
+            if position := first_unmatched_call(waiter, reports[waiter].turns, rank, reports[rank].turns):
+                call = reports[waiter].calls.get(position, "which is no longer on record")
+                where = _name_call(waiter, *position)
+                found[rank] = f"never arrived at {where}, {call}: {_describe_activity(reports[rank])}"
+                remaining.remove(rank)
+                if reports[rank].activity == WAITING:
+                    waiters.append(rank)
     return found
 
 
-def _name(rank: int, track: str, turn: int) -> str:
+def _name_call(rank: int, track: str, turn: int) -> str:
     return f"collective {turn}" if track == COLLECTIVES else f"rank {rank}'s {track.split()[0]} {turn}"
 
 
-def _whereabouts(report: RankReport) -> str:
+def _describe_activity(report: RankReport) -> str:
     if report.activity == LEFT:
         return "closed its communicator or exited"
     if not report.calls:
@@ -141,27 +136,70 @@ def _whereabouts(report: RankReport) -> str:
     return f"alive but elsewhere, {spell_seconds(round(report.quiet))} after its last call, {last}"
 
 
+# Calls that differ
+
+
+def compare(calls: Mapping[int, OpInfo], strict: bool = True) -> Diagnosis | None:
+    """How the ranks' calls for one collective differ, if they do. The most common call is taken to be right."""
+    by_signature = defaultdict(list)
+    for rank, call in sorted(calls.items()):
+        by_signature[call.signature(strict)].append(rank)
+    groups = sorted(by_signature.values(), key=len, reverse=True)
+    if len(groups) <= 1:
+        return _compare_uneven_sizes(calls)
+    largest = [group for group in groups if len(group) == len(groups[0])]
+    wrong = groups[1:] if len(largest) == 1 else groups
+    lines = [f"  {name_ranks(group)}: {calls[group[0]]}" for group in sorted(groups[:_MAX_LINES])]
+    return Diagnosis(MismatchError.__name__, "\n".join(lines), [rank for group in wrong for rank in group], largest)
+
+
+def _compare_uneven_sizes(calls: Mapping[int, OpInfo]) -> Diagnosis | None:
+    """In an uneven all_to_all, what each rank sends another must be what that one expects."""
+    uneven = [(rank, call) for rank, call in sorted(calls.items()) if call.recv_sizes]
+    for sender, sent in uneven:
+        for receiver, received in uneven:
+            if sent.sizes and received.recv_sizes and sent.sizes[receiver] != received.recv_sizes[sender]:
+                return _mismatched_pair(sender, sent, receiver, received)
+    return None
+
+
+def _mismatched_pair(sender: int, sent: OpInfo, receiver: int, received: OpInfo) -> Diagnosis:
+    text = f"  rank {sender}: {sent}\n  rank {receiver}: {received}"
+    return Diagnosis(MismatchError.__name__, text, [sender, receiver], [[sender], [receiver]])
+
+
 def _differences(reports: Mapping[int, RankReport]) -> Iterator[Diagnosis]:
+    """The collectives on which ranks differ, earliest first; then the sends that differ from their receives."""
     collectives: dict[int, dict[int, OpInfo]] = defaultdict(dict)
     for rank, report in reports.items():
         for (track, turn), call in report.calls.items():
             if track == COLLECTIVES:
                 collectives[turn][rank] = call
     for turn, calls in sorted(collectives.items()):
-        if (len(set(calls.values())) > 1 or next(iter(calls.values())).recv_sizes) and (found := compare(calls, False)):
+        distinct = set(calls.values())
+        if len(distinct) == 1 and not distinct.pop().recv_sizes:  # the usual case, and much quicker than `compare`
+            continue
+        if found := compare(calls, strict=False):
             yield found._replace(text=f"the ranks first differ at collective {turn}:\n{found.text}")
     for rank, report in reports.items():
         for (track, turn), sent in report.calls.items():
             if track.startswith("send") and sent.peer is not None and sent.peer in reports:
                 received = reports[sent.peer].calls.get((f"recv {rank}", turn))
                 if received and (received.nbytes, received.graph) != (sent.nbytes, sent.graph):
-                    found = _pair(rank, sent, sent.peer, received)
-                    yield found._replace(text=f"the ranks first differ at {_name(rank, track, turn)}:\n{found.text}")
+                    found = _mismatched_pair(rank, sent, sent.peer, received)
+                    where = _name_call(rank, track, turn)
+                    yield found._replace(text=f"the ranks first differ at {where}:\n{found.text}")
 
 
-def _by_text(texts: Mapping[int, str]) -> list[str]:
-    ranks = defaultdict(list)
+def _lines_by_text(texts: Mapping[int, str]) -> list[str]:
+    """One line for each distinct text, with the ranks that it is true of."""
+    ranks_by_text = defaultdict(list)
     for rank, text in sorted(texts.items()):
-        ranks[text].append(rank)
-    lines = [f"{'each of ' * (len(each) > 1)}{name_ranks(each)} {text}" for text, each in ranks.items()]
-    return lines[:_LINES] + ["and more"] * (len(lines) > _LINES)
+        ranks_by_text[text].append(rank)
+    lines = []
+    for text, ranks in ranks_by_text.items():
+        subject = f"each of {name_ranks(ranks)}" if len(ranks) > 1 else name_ranks(ranks)
+        lines.append(f"{subject} {text}")
+    if len(lines) > _MAX_LINES:
+        return [*lines[:_MAX_LINES], "and more"]
+    return lines

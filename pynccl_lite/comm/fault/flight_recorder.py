@@ -1,4 +1,8 @@
-"""The last calls of a communicator."""
+"""The flight recorder: a communicator's last calls, which ranks compare after a failure. Users know it as `history()`.
+
+Ranks pair their calls by track and turn. All collectives are on one track, and there is one more for the sends to each
+peer and for the receives from each. A call's turn is its number on its track, from 0.
+"""
 
 import itertools
 import operator
@@ -9,13 +13,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 CAPACITY = 2000
-COLLECTIVES = "all"
+COLLECTIVES = "all"  # their track; the others are like "send 3" and "recv 0"
+
+# What a rank is doing with its communicator.
+IDLE = "idle"
+WAITING = "waiting"  # in a call, on the host or on the GPU
+QUEUED = "queued"  # it has made a call, but its GPU is busy with earlier work
+LEFT = "left"  # it has closed its communicator
+
 _ENDLESS = 2**62
-_SIZES_IN_A_REPORT = 100_000
+_MAX_SIZES_IN_A_REPORT = 100_000  # each uneven call has one a rank, and a report must fit in one message
 
 
 class OpInfo(NamedTuple):
-    """What a call does, whatever its memory. Counts and sizes are in elements."""
+    """What a call does, whatever its memory. Counts and sizes are in elements. Its fields are keys in saved records."""
 
     operation: str
     count: int | None = None  # type: ignore[assignment]
@@ -27,28 +38,32 @@ class OpInfo(NamedTuple):
     sizes: tuple[int, ...] | None = None
     recv_sizes: tuple[int, ...] | None = None
     graph: str | None = None  # a checksum of the calls that a replay makes
-    # Ranks pair their calls by their turn on a track: that of all collectives, or "send 3", or "recv 0".
     track: str = COLLECTIVES
 
     def __str__(self) -> str:
         if self.graph:
-            return f"replay of graph {self.graph} ({self.count} call{'s' * (self.count != 1)})"
-        parts = (
-            self.operation,
-            self.dtype and f"of {self.count} {self.dtype}",
-            self.op and f"({self.op})",
-            self.root is not None and f"with root {self.root}",
-            self.peer is not None and f"{'to' if self.operation == 'send' else 'from'} rank {self.peer}",
-            self.sizes and f"in parts of {_shortened(self.sizes)}",
-            self.recv_sizes and f"receiving {_shortened(self.recv_sizes)}",
-        )
-        return " ".join(part for part in parts if part)
+            return f"replay of graph {self.graph} ({self.count} {'call' if self.count == 1 else 'calls'})"
+        words = [self.operation]
+        if self.dtype:
+            words.append(f"of {self.count} {self.dtype}")
+        if self.op:
+            words.append(f"({self.op})")
+        if self.root is not None:
+            words.append(f"with root {self.root}")
+        if self.peer is not None:
+            words.append(f"{'to' if self.operation == 'send' else 'from'} rank {self.peer}")
+        if self.sizes:
+            words.append(f"in parts of {_shortened(self.sizes)}")
+        if self.recv_sizes:
+            words.append(f"receiving {_shortened(self.recv_sizes)}")
+        return " ".join(words)
 
-    def essence(self, strict: bool = True) -> tuple[Any, ...]:
-        """What all ranks must have alike. Unless `strict`, what is only moved may differ in dtype."""
-        amount = "uneven" if self.recv_sizes else self.sizes or self.count
+    def signature(self, strict: bool = True) -> tuple[Any, ...]:
+        """What all ranks must have alike. Unless `strict`, data that is only moved may differ in dtype."""
         if not (strict or self.op or self.sizes or self.graph):
             return self.operation, self.root, self.nbytes
+        # In an uneven all_to_all each rank has sizes of its own.
+        amount = "uneven" if self.recv_sizes else self.sizes or self.count
         return self.operation, self.root, amount, self.dtype, self.op, self.graph
 
     def as_json(self) -> dict[str, Any]:
@@ -67,80 +82,90 @@ JSON_FIELDS: dict[str, tuple[type[Any], bool]] = {
 
 
 def _shortened(sizes: tuple[int, ...]) -> str:
-    return f"[{', '.join(map(str, sizes[:16]))}{', ...' * (len(sizes) > 16)}]"
+    shown = ", ".join(map(str, sizes[:16]))
+    return f"[{shown}, ...]" if len(sizes) > 16 else f"[{shown}]"
 
 
 def replay_of(calls: Sequence[OpInfo]) -> list[OpInfo]:
-    """A replay takes one turn on each track that its graph uses."""
-    tracks: dict[str, list[OpInfo]] = {}
+    """What to record for each replay of a graph of these calls: one turn on each track that they use."""
+    by_track: dict[str, list[OpInfo]] = defaultdict(list)
     for call in calls:
-        tracks.setdefault(call.track, []).append(call)
-
-    def checksum(calls: list[OpInfo]) -> str:
-        essences = [call.essence(strict=False) if call.peer is None else call.nbytes for call in calls]
-        return f"{zlib.crc32(repr(essences).encode()):08x}"
-
+        by_track[call.track].append(call)
     return [
-        OpInfo("replay", len(each), peer=each[0].peer, graph=checksum(each), track=track)
-        for track, each in tracks.items()
+        OpInfo("replay", len(own), peer=own[0].peer, graph=_checksum(own), track=track)
+        for track, own in by_track.items()
     ]
 
 
-Entry = tuple[OpInfo, int, int, float]  # with its sequence number, its turn and the time
+def _checksum(calls: list[OpInfo]) -> str:
+    # A send and its recv have only their size in common.
+    signatures = [call.signature(strict=False) if call.peer is None else call.nbytes for call in calls]
+    return f"{zlib.crc32(repr(signatures).encode()):08x}"
+
+
+Entry = tuple[OpInfo, int, int, float]  # a call, its number among all of this rank's, its turn, and the time
+Turns = dict[str, int]  # how many calls each track has had
 
 
 class FlightRecorder:
+    """A ring of this rank's last calls. One thread writes, and any may read."""
+
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque(maxlen=CAPACITY)
-        self.pending: OpInfo | None = None  # a collective that is being checked, and so has not been made yet
+        self.pending: OpInfo | None = None  # a collective that ranks are comparing, and so has not been made yet
         self._sequence = itertools.count()
-        # Over ranges, since those can tell how far they have got.
+        # These run over ranges, which unlike itertools.count can tell how far they have got.
         self._turns: dict[str, Iterator[int]] = defaultdict(lambda: iter(range(_ENDLESS)))
 
-    def writer(self, about: OpInfo) -> Iterator[None]:
-        """Each step is a `write` of this call, at half the cost, since it runs no Python."""
-        turns = self._turns[about.track]
-        times = itertools.starmap(time.time, itertools.repeat(()))
-        return map(self.entries.append, zip(itertools.repeat(about), self._sequence, turns, times))
+    def write(self, call: OpInfo) -> None:
+        self.entries.append((call, next(self._sequence), next(self._turns[call.track]), time.time()))
 
-    def write(self, about: OpInfo) -> None:
-        self.entries.append((about, next(self._sequence), next(self._turns[about.track]), time.time()))
+    def writer(self, call: OpInfo) -> Iterator[None]:
+        """An iterator whose every `next` is a `write` of this call. It runs no Python, and so costs half as much."""
+        times = itertools.starmap(time.time, itertools.repeat(()))
+        return map(self.entries.append, zip(itertools.repeat(call), self._sequence, self._turns[call.track], times))
 
     def history(self) -> list[dict[str, Any]]:
         return [
-            {"sequence": sequence, **about.as_json(), "turn": turn, "time": when}
-            for about, sequence, turn, when in list(self.entries)
+            {"sequence": sequence, **call.as_json(), "turn": turn, "time": when}
+            for call, sequence, turn, when in list(self.entries)
         ]
 
-    def turns(self) -> dict[str, int]:
-        """How many calls each track has had."""
-        taken = {track: _ENDLESS - operator.length_hint(turns) for track, turns in list(self._turns.items())}
-        return taken | {COLLECTIVES: taken.get(COLLECTIVES, 0) + (self.pending is not None)}
+    def turns(self) -> Turns:
+        """A pending collective counts, since this rank has arrived at it."""
+        turns = {track: _ENDLESS - operator.length_hint(counter) for track, counter in list(self._turns.items())}
+        turns.setdefault(COLLECTIVES, 0)
+        if self.pending is not None:
+            turns[COLLECTIVES] += 1
+        return turns
 
     def report(self, activity: str) -> dict[str, Any]:
-        """The record as a message for `RankReport.from_json`, with each distinct call spelt out once."""
-        pending, entries, turns = self.pending, list(self.entries), self.turns()
-        kinds: dict[OpInfo, int] = {pending: 0} if pending else {}
-        calls = [(0, turns[COLLECTIVES] - 1)] if pending else []
-        room = _SIZES_IN_A_REPORT
-        for about, _, turn, _ in reversed(entries):
-            if about not in kinds and (room := room - len(about.sizes or ())) < 0:
-                break
-            calls.append((kinds.setdefault(about, len(kinds)), turn))
+        """The JSON of a `RankReport`. Its "kinds" are the distinct calls, and its "calls" are (index there, turn)."""
+        pending = self.pending
+        entries = list(self.entries)
+        turns = self.turns()
+        kinds: dict[OpInfo, int] = {}
+        newest_first = []
+        if pending:
+            kinds[pending] = 0
+            newest_first.append((0, turns[COLLECTIVES] - 1))
+        room = _MAX_SIZES_IN_A_REPORT
+        for call, _, turn, _ in reversed(entries):
+            if call not in kinds:
+                room -= len(call.sizes or ())
+                if room < 0:
+                    break
+                kinds[call] = len(kinds)
+            newest_first.append((kinds[call], turn))
         quiet = time.time() - entries[-1][3] if entries else 0
-        return {"activity": activity, "turns": turns, "kinds": list(kinds), "calls": calls[::-1], "quiet": quiet}
-
-
-# What a rank is doing about its communicator.
-IDLE, WAITING, LEFT = "idle", "waiting", "left"
-QUEUED = "queued"  # it has made a call, but its GPU is busy with earlier work
+        return {"activity": activity, "turns": turns, "kinds": list(kinds), "calls": newest_first[::-1], "quiet": quiet}
 
 
 class RankReport(NamedTuple):
-    """One rank's record, as another sees it."""
+    """One rank's flight recorder and activity, as the coordinator sees them."""
 
     activity: str
-    turns: dict[str, int]
+    turns: Turns
     calls: dict[tuple[str, int], OpInfo]  # by track and turn, oldest first
     quiet: float = 0  # seconds since the last
 

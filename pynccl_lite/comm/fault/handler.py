@@ -1,201 +1,202 @@
-"""Whether a communicator has failed, and what is done when it does."""
+"""The path of a failure, which runs one way:
+
+1. detected    by a call, by the watchdog, or on another rank    `report`, or straight to `fail`
+2. diagnosed   by the coordinator, which names the ranks at fault
+3. recorded    in the lifecycle, so that calls are refused       `fail`
+4. announced   in the log, and to `on_failure`                   `fail`
+5. aborted     by NCCL's teardown thread, which stops kernels    after `wait_until_announced`
+6. raised      by the call that is waiting, and each later one   `error_to_raise`, `require_open`
+"""
 
 import copy
-import json
-import logging
-import os
-import socket
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
 
+from ... import timing
 from ...cluster.deadline import Deadline
-from ...cluster.launch import spawn
-from ...cluster.rendezvous.handshake import Meeting
-from ...errors import Error, RankError
+from ...cluster.rendezvous.protocol import Rendezvous
+from ...errors import ClosedError, Error, RankError
+from ..lifecycle import Lifecycle
 from ..options import Options
-from .control_client import Liaison
-from .flight_recorder import WAITING, FlightRecorder
-
-FOLDER_VARIABLE = "PYNCCL_LITE_RECORD_DIR"
-_AFTERMATH_SECONDS = 1.0
-_ANNOUNCING_SECONDS = 3.0
-_GOODBYE_SECONDS = 0.5
-
-log = logging.getLogger("pynccl_lite")
+from . import announce
+from .activity import Activity
+from .announce import Identity
+from .control_client import ControlClient
+from .flight_recorder import FlightRecorder
 
 
-class Health:
-    """It exists from the end of the rendezvous, so it covers an engine's set-up too. Any thread may use it."""
+class MeshLink(NamedTuple):
+    """What ties the communicator of one axis to its `Mesh`."""
 
-    def __init__(self, name: str, rank: int, world_size: int, options: Options, meeting: Meeting | None = None) -> None:
-        self.name = name
-        self.rank = rank
-        self.world_size = world_size
+    root: "FaultHandler"  # of the whole mesh. When that fails, so does this one.
+    ranks: Sequence[int]  # this communicator's, as the root counts them
+    axes: list[Lifecycle]  # of all the mesh's axes: they share the list, and each adds its own
+
+
+class FaultHandler:
+    """Takes one communicator's failure from detection to the exception. Any thread may use it.
+
+    It is made before the backend, so it covers the backend's set-up too. Without a rendezvous, or with watch=False,
+    there is no `control` client: errors then name no ranks, and no other rank is told.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        options: Options,
+        lifecycle: Lifecycle,
+        rendezvous: Rendezvous | None = None,
+        mesh: MeshLink | None = None,
+    ) -> None:
+        self.identity = identity
         self.options = options
-        self.failure: BaseException | None = None
-        self.told = False  # whether the program has been given the failure
-        self.relatives: Sequence[Health] = ()  # those of its mesh: to be told by one is to be told by all
-        self.ended = False
-        self.activity: Callable[[], str] = lambda: WAITING
-        self.record = FlightRecorder() if options.watch else None
-        self.liaison: Liaison | None = None
-        self._listeners: list[Callable[[], object]] = []
-        self._lock = threading.RLock()
-        self._announced, self._dealt_with = threading.Event(), threading.Event()
-        if meeting and self.record:
-            self.liaison = Liaison(meeting, rank, world_size, self.record, lambda: self.activity(), self.fail)
-            self.liaison.start()
-        elif meeting:
-            meeting.close()
-
-    def is_over(self) -> bool:
-        return self.ended or self.failure is not None
+        self.lifecycle = lifecycle
+        self.activity = Activity()
+        self.recorder = FlightRecorder() if options.watch else None
+        self.control: ControlClient | None = None
+        self._mesh = mesh
+        self._mesh_axes: list[Callable[[BaseException], None]] = []  # if it is the root of meshes: how to fail them
+        self._announced = threading.Event()
+        self._callback_done = threading.Event()
+        if rendezvous and self.recorder:
+            self.control = ControlClient(
+                rendezvous, identity.rank, identity.world_size, lifecycle, self.recorder, self.activity, self.fail
+            )
+            self.control.start()
+        elif rendezvous:
+            rendezvous.close()
+        if mesh:
+            mesh.axes.append(lifecycle)
+            mesh.root.add_mesh_axis(lambda failure: self.fail(_as_seen_from_an_axis(failure, mesh.ranks)))
 
     def deadline(self, seconds: float | None = None) -> Deadline:
-        """A failure ends the wait early. Pass the error that it then raises through `blame`."""
-        return Deadline(self.options.timeout if seconds is None else seconds, self.is_over)
+        """For a wait on other ranks, by default of the timeout. It passes early if the communicator fails or closes."""
+        return Deadline(self.options.timeout if seconds is None else seconds, self.lifecycle.has_stopped)
 
-    def when_failed(self, listener: Callable[[], object]) -> None:
-        """Listeners run latest first, so calls are refused before their results can turn to garbage."""
-        with self._lock:
-            self._listeners.insert(0, listener)
-            if self.failure is not None:
-                listener()
+    def add_mesh_axis(self, fail: Callable[[BaseException], None]) -> None:
+        self._mesh_axes.append(fail)
+        if self.lifecycle.failure is not None:
+            fail(self.lifecycle.failure)
 
-    def follow(self, leader: "Health", members: Sequence[int]) -> None:
-        """Fail when the leader does. `members` are this communicator's ranks, as the leader counts them."""
+    # Detected and diagnosed
 
-        def fail_too() -> None:
-            assert leader.failure
-            failure = leader.failure
-            if isinstance(failure, Error):
-                failure = copy.copy(failure)
-                failure.args = (f"its mesh has failed. Counting ranks in the whole mesh: {failure}",)
-            if isinstance(failure, RankError):
-                failure.ranks = [rank for rank, member in enumerate(members) if member in failure.ranks]
-            self.fail(failure)
+    def report(self, error: Error) -> BaseException:
+        """Have an error that was detected here diagnosed, and fail. Returns the failure, which may be an earlier one.
 
-        leader.when_failed(fail_too)
-
-    def blame(self, error: Error) -> BaseException:
-        """Fail, and return the failure: an earlier one, or this with the ranks at fault found out."""
-        if not self.is_over():
-            self.fail(self.liaison.explain(error) if self.liaison else error)
-        if self.failure is None:
+        A communicator that was closed first does not fail, and the error comes back as it is.
+        """
+        if not self.lifecycle.has_stopped():
+            self.fail(self.control.diagnose(error) if self.control else error)
+        if self.lifecycle.failure is None:
             return error
-        self._dealt_with.wait(_AFTERMATH_SECONDS)  # the log, the exit or the callback comes before the exception
-        self._dealt_with.set()
-        return self.failure
+        # The log line, the exit or the callback comes before the exception. A slow callback holds up only the first.
+        self._callback_done.wait(timing.CALLBACK_WAIT)
+        self._callback_done.set()
+        return self.lifecycle.failure
 
-    def give_up(self, cause: BaseException) -> None:
-        """Fail for a reason that the program knows of already, such as an interrupt."""
-        if self._become_failed(cause):
-            self.told = True
-            self._announced.set()
-            self._dealt_with.set()
+    # Recorded and announced
 
     def fail(self, failure: BaseException) -> None:
+        """Fail with an error that needs no more diagnosis. Only the first failure counts."""
         if not isinstance(failure, Error):
-            self.give_up(failure)
-        elif self._become_failed(failure):
-            self._announce(failure)
-            self._obey(failure)
-
-    def _become_failed(self, failure: BaseException) -> bool:
-        with self._lock:
-            if self.is_over():
-                return False
-            self.failure = failure
-            for listener in self._listeners:
-                listener()
-        if self.liaison:
-            self.liaison.tell(failure)
-        return True
-
-    def await_notice(self) -> None:
-        """Return when this process and the other ranks know of the failure, so that garbage can deceive no one."""
-        if self.failure is not None:
-            self._announced.wait(_ANNOUNCING_SECONDS)
-        if self.liaison and not self.ended:
-            self.liaison.await_verdict()
-
-    def _announce(self, failure: Error) -> None:
-        try:
-            saved = f"\nits calls are on record in {self.save(None)}" if self.record else ""
-        except OSError as error:
-            saved = f"\nits record of calls could not be saved: {error}"
-        where = f"communicator {self.name} failed on rank {self.rank} of {self.world_size}"
-        garbage = "and the results of its unfinished calls are garbage"
-        log.error("pynccl_lite: %s, %s. %s: %s%s", where, garbage, type(failure).__name__, failure, saved)
-
-    def _obey(self, failure: Error) -> None:
+            self.fail_quietly(failure)
+            return
+        if not self._record(failure):
+            return
+        announce.log_failure(self.identity, self.recorder, failure)
         policy = self.options.on_failure
         if policy == "exit":
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
-            spawn.report_failure(failure)
-            os._exit(1)
+            announce.exit_process(failure)
         self._announced.set()
-        if not callable(policy):
-            self._dealt_with.set()
+        if callable(policy):
+            self.lifecycle.note_failure_delivered()
+            announce.start_callback(policy, failure, self._callback_done)
+        else:
+            self._callback_done.set()
+
+    def fail_quietly(self, cause: BaseException) -> None:
+        """Fail for a reason that the program knows already, such as Ctrl-C: no log line, and no `on_failure`."""
+        if self._record(cause):
+            self.lifecycle.note_failure_delivered()
+            self._announced.set()
+            self._callback_done.set()
+
+    def _record(self, failure: BaseException) -> bool:
+        if not self.lifecycle.fail(failure):
+            return False
+        for fail_axis in self._mesh_axes:
+            fail_axis(failure)
+        if self.control:
+            self.control.report_failure(failure)  # unless it came through `report`, the other ranks do not know yet
+        return True
+
+    # Aborted
+
+    def wait_until_announced(self) -> None:
+        """Return when this process and the other ranks know of the failure, so that garbage can deceive no one."""
+        if self.lifecycle.failure is not None:
+            self._announced.wait(timing.ANNOUNCE_WAIT)
+        if self.control and not self.lifecycle.is_closed():  # after closing, the goodbye has told them
+            self.control.wait_for_diagnosis()
+
+    # Raised
+
+    def error_to_raise(self, error: BaseException) -> BaseException:
+        """For a call that had begun, and ended in this error or interrupt. The ranks are out of step, so it fails."""
+        if not isinstance(error, Error):
+            self.fail_quietly(error)
+            return error
+        if self.lifecycle.is_closed():
+            return ClosedError(f"{self.lifecycle.why_closed()}, since this call began")
+        failure = self.report(error)
+        self.lifecycle.note_failure_delivered()
+        return copy.copy(failure) if isinstance(failure, Error) else error
+
+    def require_open(self, op_name: str) -> None:
+        """For a call that is about to begin: raise if the communicator is closed, or has failed."""
+        if self.lifecycle.is_closed():
+            raise ClosedError(f"{op_name}: {self.lifecycle.why_closed()}")
+        failure = self.lifecycle.failure
+        if failure is None:
             return
+        error = copy.copy(self.report(failure)) if isinstance(failure, Error) else Error()
+        error.args = (f"{op_name}: the communicator has failed: {str(failure) or type(failure).__name__}",)
+        self.lifecycle.note_failure_delivered()
+        raise error
 
-        def call_back() -> None:
-            try:
-                policy(failure)
-            except BaseException:
-                log.exception("pynccl_lite: the on_failure function raised")
-            finally:
-                self._dealt_with.set()
+    def has_unreported_garbage(self) -> bool:
+        """Whether the program may have read garbage, and has not been told. One axis of a mesh tells it for all."""
+        related = [self._mesh.root.lifecycle, *self._mesh.axes] if self._mesh else [self.lifecycle]
+        delivered = any(lifecycle.failure_delivered for lifecycle in related)
+        return isinstance(self.lifecycle.failure, Error) and self.lifecycle.results_lost and not delivered
 
-        self.told = True
-        try:  # in a thread of its own, so that it may take its time, or call recover()
-            threading.Thread(target=call_back, name="pynccl_lite on_failure", daemon=True).start()
-        except RuntimeError:  # the interpreter is exiting
-            call_back()
+    # Closing
 
-    def save(self, folder: str | os.PathLike[str] | None) -> Path:
-        """Write the record to a new file. Its form is a promise: see "The call record" in the docs."""
-        assert self.record
-        failure = self.failure
-        content = {
-            "format": "pynccl_lite call record",
-            "version": 1,
-            "communicator": self.name,
-            "rank": self.rank,
-            "world_size": self.world_size,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "failure": failure
-            and {"error": type(failure).__name__, "message": str(failure), "ranks": getattr(failure, "ranks", [])},
-            "calls": self.record.history(),
-        }
-        folder = Path(folder or os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir())
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, path = tempfile.mkstemp(".json", f"pynccl_lite-{self.name}-rank-{self.rank}-", folder)
-        with open(descriptor, "w") as file:
-            file.write(json.dumps(content))
-        return Path(path)
+    def say_goodbye(self, abort_reason: str | None) -> None:
+        """Tell the other ranks that this one closes. With a reason, they fail, and are told it."""
+        if self.control:
+            self.control.say_goodbye(abort_reason)
 
-    def end(self, why: str | None) -> None:
-        """Stop watching. With a `why`, the other ranks fail, and are told that."""
-        self.ended = True
-        if self.liaison:
-            self.liaison.leave(why)
-
-    def hang_up(self, deadline: Deadline | None = None) -> None:
-        """After `end`."""
-        if self.liaison:
-            self.liaison.hang_up(deadline or Deadline(_GOODBYE_SECONDS))
+    def disconnect(self, deadline: Deadline | None = None) -> None:
+        if self.control:
+            self.control.disconnect(deadline or Deadline(timing.GOODBYE_WAIT))
 
 
-def deadline_of(healths: Sequence[Health]) -> Deadline:
-    """For a launch that several communicators share."""
-    if len(healths) == 1:
-        return healths[0].deadline()
-    return Deadline(min(each.options.timeout for each in healths), lambda: any(map(Health.is_over, healths)))
+def shared_deadline(handlers: Sequence[FaultHandler]) -> Deadline:
+    """For one launch on several communicators: the shortest of their timeouts, cancelled when any of them stops."""
+    if len(handlers) == 1:
+        return handlers[0].deadline()
+    seconds = min(handler.options.timeout for handler in handlers)
+    return Deadline(seconds, lambda: any(handler.lifecycle.has_stopped() for handler in handlers))
+
+
+def _as_seen_from_an_axis(failure: BaseException, ranks: Sequence[int]) -> BaseException:
+    """A mesh's failure, with `.ranks` as the axis of these ranks counts them."""
+    if not isinstance(failure, Error):
+        return failure
+    own = copy.copy(failure)
+    own.args = (f"its mesh has failed. Counting ranks in the whole mesh: {failure}",)
+    if isinstance(own, RankError):
+        own.ranks = [rank for rank, mesh_rank in enumerate(ranks) if mesh_rank in own.ranks]
+    return own

@@ -1,4 +1,8 @@
-"""Reading the parts of what ranks and the hub say to each other. One that makes no sense raises one of NONSENSE."""
+"""The messages between a rank's control client and the coordinator, and parsers for their fields.
+
+A message is a JSON object whose "say" is one of `Kind`. The strings on the wire stay as they are, so that ranks of
+different releases understand each other.
+"""
 
 import math
 from itertools import chain
@@ -7,23 +11,50 @@ from typing import Any
 from ...cluster.rendezvous.framing import ProtocolError, field, list_of
 from ...errors import RANK_ERRORS
 from .diagnosis import Diagnosis, RankFailure
-from .flight_recorder import JSON_FIELDS, OpInfo, RankReport
-
-NONSENSE = (ProtocolError, LookupError, OverflowError, TypeError, ValueError)
+from .flight_recorder import JSON_FIELDS, OpInfo, RankReport, Turns
 
 
-def seconds(value: Any) -> float:
+class Kind:
+    """Each kind of message, with its fields. "->" goes from a rank to the coordinator, and "<-" back to all ranks."""
+
+    # After a failure on any rank
+    FAILURE = "trouble"  # -> trouble: a RankFailure
+    REQUEST_REPORT = "inquire"  # <-
+    REPORT = "report"  # -> report: a RankReport. It also comes unasked, before FAILURE and after GOODBYE.
+    DIAGNOSIS = "verdict"  # <- verdict: a Diagnosis. A communicator gets one at most.
+
+    # Before each collective, with check=True
+    CHECK = "check"  # -> call: an OpInfo
+    CHECK_RESULT = "checked"  # <- verdict: a Diagnosis, or null if all calls match
+
+    # Closing
+    GOODBYE = "goodbye"  # -> turns; why: null, or the reason for an abort, which fails all ranks
+    RANK_LEFT = "left"  # <- rank, turns. Sent for the first rank to close, and for rank 0.
+    STUCK = "waiting"  # -> turns. After RANK_LEFT, from a rank whose call goes on waiting.
+
+    # Recovering
+    RECOVER = "recover"  # -> address: where this rank listens; patience: its seconds left
+    PING = "ping"  # <-
+    PONG = "here"  # ->
+    RECOVERED = "recovered"  # <- survivors and address, or absent: the ranks that did not call recover()
+
+
+# What a parser raises for a field that makes no sense.
+MALFORMED = (ProtocolError, LookupError, OverflowError, TypeError, ValueError)
+
+
+def parse_seconds(value: Any) -> float:
     if not math.isfinite(value):
         raise ProtocolError
     return float(value)
 
 
-def turns(value: Any) -> dict[str, int]:
+def parse_turns(value: Any) -> Turns:
     list_of(list(field(value, dict).values()), int)
     return dict(value)
 
 
-def call(value: Any, world_size: int) -> OpInfo:
+def parse_call(value: Any, world_size: int) -> OpInfo:
     for part, (kind, optional) in zip(field(value, list), JSON_FIELDS.values(), strict=True):
         if part is not None or not optional:
             field(part, kind)
@@ -32,22 +63,22 @@ def call(value: Any, world_size: int) -> OpInfo:
     return OpInfo.from_json(value)
 
 
-def report(value: Any, world_size: int) -> RankReport:
+def parse_report(value: Any, world_size: int) -> RankReport:
     for kind in value["kinds"]:
-        call(kind, world_size)
+        parse_call(kind, world_size)
     list_of(list(chain.from_iterable(value["calls"])), int)
     field(value["activity"], str)
-    return RankReport.from_json(value)._replace(turns=turns(value["turns"]), quiet=seconds(value["quiet"]))
+    return RankReport.from_json(value)._replace(turns=parse_turns(value["turns"]), quiet=parse_seconds(value["quiet"]))
 
 
-def trouble(value: Any) -> RankFailure:
+def parse_failure(value: Any) -> RankFailure:
     rank, error, text, ranks = value
     return RankFailure(field(rank, int), field(error, str), field(text, str), list_of(ranks, int))
 
 
-def verdict(value: Any) -> Diagnosis:
+def parse_diagnosis(value: Any) -> Diagnosis:
     error, text, ranks, tied, absent, explains = value
     if error not in RANK_ERRORS:
         raise ProtocolError
-    camps = [list_of(camp, int) for camp in tied]
-    return Diagnosis(error, field(text, str), list_of(ranks, int), camps, list_of(absent, int), field(explains, bool))
+    groups = [list_of(group, int) for group in tied]
+    return Diagnosis(error, field(text, str), list_of(ranks, int), groups, list_of(absent, int), field(explains, bool))

@@ -1,179 +1,204 @@
 """Timing what a communicator has enqueued on a GPU.
 
 A span is a run of calls on one stream, between two CUDA events. Its clock runs from when the stream reaches the first
-until it reaches the second. After each look, some calls get a span each. Later ones join their stream's last span,
-which costs them only the recording of its end again.
+event until it reaches the second. After each of the watchdog's looks, some calls get a span each. Later ones join their
+stream's last span, which costs them only the recording of its end event again.
 
 The program's own threads record the events, since only they know that a stream is not about to be captured.
 """
 
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+from ... import timing
 from ...cluster.deadline import spell_seconds
 from ...cuda import PER_THREAD_STREAM, Gpu
 from ...errors import CollectiveTimeoutError, Error
-from .flight_recorder import IDLE, QUEUED, WAITING, Entry
-from .handler import Health
+from .activity import Span
+from .handler import FaultHandler
 
-Mark = Callable[[], int]  # records a span's end, and returns CUDA's result
+RecordEvent = Callable[[], int]  # records an event on a stream, and returns CUDA's result
 
-no_mark: Mark = int  # the quickest function that returns 0
-
-_LOOK_SECONDS = 0.1
-_QUEUED_TIMEOUTS = 10  # what holds a stream up may be stuck too, and out of our sight
-
-
-@dataclass(slots=True, eq=False)
-class _Span:
-    first: Entry
-    stream: int
-    owner: object  # keeps the stream alive
-    events: tuple[int, int] | None  # None in a capture, where only the call itself can block
-    shared: bool
-    born: float
-    since: float | None = None  # when its clock started
-    sealed: bool = False  # whether no call will record its end again
-    held_by: Entry | None = None  # the call that was running at the first look, and so still might
+no_event: RecordEvent = int  # the quickest function that returns 0
 
 
 class Watchdog:
-    def __init__(self, gpu: Gpu, health: Health, launching: Callable[[], bool], probe: Callable[[], None]) -> None:
-        """`launching` tells whether the record's last call is still being made. `probe` raises NCCL's own error."""
-        assert health.record
+    """Detects a call that does not finish in time, or an error inside NCCL, and reports it to the fault handler."""
+
+    def __init__(self, gpu: Gpu, faults: FaultHandler, poll_async_error: Callable[[], None]) -> None:
+        assert faults.recorder
         self._gpu = gpu
-        self._health = health
-        self._entries = health.record.entries
-        self._launching = launching
-        self._probe = probe
-        self._timeout = health.options.timeout
-        self._tick = min(_LOOK_SECONDS, max(self._timeout / 4, 0.01))
-        # The shorter the timeout, the sooner other work between a span's calls could use it up.
-        self._allowance = self._singles = int(500 / max(self._timeout, 0.5))
-        self.joinable: dict[int, Mark] = {}  # by stream
-        self.blind = False  # whether a call is in a graph whose replays we do not see
-        self._spans: dict[_Span, None] = {}  # oldest first
-        self._spare: list[tuple[int, int]] = []
-        self._moved = 0.0  # when a span last ended
-        self._looking = threading.Lock()
+        self._faults = faults
+        self._entries = faults.recorder.entries
+        self._spans = faults.activity.spans
+        self._poll_async_error = poll_async_error
+        self._tick = min(timing.WATCHDOG_TICK, max(self._timeout / 4, 0.01))
+        # How many calls get a span of their own in each tick. A shared span also times the program's work between
+        # its calls, which matters more the shorter the timeout.
+        self._own_spans_per_tick = int(500 / max(self._timeout, 0.5))
+        self._own_spans_left = self._own_spans_per_tick
+        self.joinable: dict[int, RecordEvent] = {}  # by stream: how to record the end of the span that calls may join
+        self._has_unseen_graph = False  # whether a call is in a graph whose replays we do not see
+        self._spare_events: list[tuple[int, int]] = []
+        self._last_progress = 0.0  # when a span last ended
+        self._look_lock = threading.Lock()
         self._stopped = threading.Event()
         # Two, because a call to CUDA can block behind the very call that is stuck.
-        for job in (self._keep_looking, self._keep_time):
-            threading.Thread(target=job, name="pynccl_lite watchdog", daemon=True).start()
+        for loop in (self._poll_gpu, self._check_clocks):
+            threading.Thread(target=loop, name="pynccl_lite watchdog", daemon=True).start()
+
+    @property
+    def _timeout(self) -> float:
+        return self._faults.options.timeout
 
     # For the program's threads
 
-    def begin(self, stream: int, owner: object, shareable: bool = True) -> Mark:
-        """Open a span for the call that was just entered in the record, and is about to be launched."""
-        gpu, events, shared = self._gpu, None, False
-        mark: Mark = no_mark
-        if not gpu.capturing_now(stream):
-            events = self._spare.pop() if self._spare else self._new_events()
-            if (start := gpu.recorder(events[0], stream))():
-                gpu.insist(start)
-            mark = gpu.recorder(events[1], stream)
-            self._singles -= 1
-            if shared := self._singles < 0 and shareable and stream != PER_THREAD_STREAM:
-                self.joinable[stream] = mark  # before the next line: see `_look`
+    def open_span(self, stream: int, keep_alive: object, shareable: bool = True) -> RecordEvent:
+        """Open a span for the flight recorder's last call, about to be launched. Returns how to record its end."""
+        gpu = self._gpu
+        events, shared, record_end = None, False, no_event
+        if gpu.capturing_now(stream):
+            self._has_unseen_graph = True
         else:
-            self.blind = True
-        self._spans[_Span(self._entries[-1], stream, owner, events, shared, time.monotonic())] = None
-        return mark
+            events = self._spare_events.pop() if self._spare_events else self._new_events()
+            record_start = gpu.recorder(events[0], stream)
+            if record_start():
+                gpu.retry_record(record_start)
+            record_end = gpu.recorder(events[1], stream)
+            self._own_spans_left -= 1
+            shared = self._own_spans_left < 0 and shareable and stream != PER_THREAD_STREAM
+            if shared:
+                self.joinable[stream] = record_end  # before the span is listed: see `_look`
+        self._spans[Span(self._entries[-1], stream, keep_alive, events, shared, time.monotonic())] = None
+        return record_end
+
+    def retry(self, record_end: RecordEvent) -> None:
+        """After recording a span's end has returned an error."""
+        self._gpu.retry_record(record_end)
 
     def _new_events(self) -> tuple[int, int]:
         with self._gpu.entered():
             return self._gpu.new_event(), self._gpu.new_event()
 
-    def forget(self) -> None:
-        """All is known to have finished, and its streams may now be destroyed."""
-        with self._looking:
+    @contextmanager
+    def watched_capture(self) -> Iterator[None]:
+        """Around `pl.capture`, whose graph is not an unseen one: each of its replays gets a span."""
+        before = self._has_unseen_graph
+        try:
+            yield
+        finally:
+            self._has_unseen_graph = before
+
+    def stream_timeout(self) -> float:
+        """Seconds to wait for a stream. While every call is timed here, a long wait can only be for other work."""
+        with self._look_lock, self._gpu.entered():
+            for span in list(self._spans):
+                if span.shared and not self._gpu.capturing(span.stream):
+                    self._note_if_captured(span)
+        return self._timeout if self._has_unseen_graph else self._timeout * timing.QUEUED_TIMEOUTS
+
+    def end_all_spans(self) -> None:
+        """All calls are known to have finished, and their streams may now be destroyed."""
+        with self._look_lock:
             self.joinable.clear()
             for span in list(self._spans):
                 self._end(span)
 
-    def patience(self) -> float:
-        """Seconds to wait for a stream. While all calls are timed here, a long wait is for other work."""
-        with self._looking, self._gpu.entered():
-            for span in list(self._spans):
-                if span.shared and span.events and not self._gpu.capturing(span.stream):
-                    self.blind = self.blind or self._gpu.was_captured(span.events[1])
-        return self._timeout * (1 if self.blind else _QUEUED_TIMEOUTS)
-
-    def activity(self) -> str:
-        spans = list(self._spans)
-        return WAITING if any(span.since or not span.sealed for span in spans) else QUEUED if spans else IDLE
+    # For the teardown thread
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._looking.acquire(timeout=_LOOK_SECONDS):  # let a look end, unless it is stuck
-            self._looking.release()
+        if self._look_lock.acquire(timeout=timing.WATCHDOG_TICK):  # let a look end, unless it is stuck
+            self._look_lock.release()
 
     def free(self) -> None:
-        self.forget()
+        self.end_all_spans()
         with self._gpu.entered():
-            while self._spare:
-                for event in self._spare.pop():
+            while self._spare_events:
+                for event in self._spare_events.pop():
                     self._gpu.destroy_event(event)
 
-    # Its own threads
+    # The thread that asks CUDA and NCCL
 
-    def _keep_looking(self) -> None:
+    def _poll_gpu(self) -> None:
         while not self._stopped.wait(self._tick):
             try:
-                with self._looking:
+                with self._look_lock:
                     if self._spans and not self._stopped.is_set():
                         self._look()
-                self._singles = self._allowance
-                self._probe()
+                self._own_spans_left = self._own_spans_per_tick
+                self._poll_async_error()
             except Error as error:
                 if not self._stopped.is_set():
-                    self._health.blame(error)
+                    self._faults.report(error)
                 return
 
     def _look(self) -> None:
-        # In this order, no call but the one now running can still join or end one of these spans.
+        """Start the clocks of the spans that the GPU has reached, and end those that it has finished."""
+        # In this order, no call but the one now being launched can still join or end one of these spans.
         spans = list(self._spans)
         self.joinable.clear()
-        running, now = self._entries[-1] if self._launching() else None, time.monotonic()
+        being_launched = self._entries[-1] if self._faults.activity.launching else None
+        now = time.monotonic()
         for span in spans:
-            span.since = span.since or now  # stands if CUDA never answers
+            if span.running_since is None:
+                span.running_since = now  # taken back below, and so it stands if CUDA never answers
             if not span.sealed:
-                span.held_by = span.held_by or running
-                span.sealed = running is None or running is not span.held_by
+                if span.held_by is None:
+                    span.held_by = being_launched
+                span.sealed = being_launched is None or being_launched is not span.held_by
         gpu = self._gpu
         with gpu.entered():
-            for span in filter(lambda span: span.sealed, spans):
+            for span in spans:
+                if not span.sealed:
+                    continue
                 if span.shared and gpu.capturing(span.stream):
                     # A captured call may have joined it, and to ask about that event would spoil the capture.
-                    span.since, span.born = None, now
+                    span.running_since = None
+                    span.opened_at = now
                 elif span.events is None or gpu.reached(span.events[1]):
-                    self.blind = self.blind or bool(span.shared and span.events and gpu.was_captured(span.events[1]))
+                    self._note_if_captured(span)
                     self._end(span)
                 elif not gpu.reached(span.events[0]):
-                    span.since = None
+                    span.running_since = None
 
-    def _end(self, span: _Span) -> None:
+    def _note_if_captured(self, span: Span) -> None:
+        """A call that joins a span does not ask whether it is being captured. The span's end event shows it later."""
+        if span.shared and span.events and not self._has_unseen_graph and self._gpu.was_captured(span.events[1]):
+            self._has_unseen_graph = True
+
+    def _end(self, span: Span) -> None:
         del self._spans[span]
-        self._moved = time.monotonic()
+        self._last_progress = time.monotonic()
         if span.events:
-            self._spare.append(span.events)
+            self._spare_events.append(span.events)
 
-    def _keep_time(self) -> None:
-        suspects = 0
+    # The thread that keeps time, and never calls CUDA
+
+    def _check_clocks(self) -> None:
+        strikes = 0
         while not self._stopped.wait(self._tick):
-            problem = next(filter(None, map(self._overdue, list(self._spans))), None)
-            suspects = suspects + 1 if problem else 0
-            if suspects > 2:  # a process that was suspended needs a moment to catch up
-                self._health.blame(CollectiveTimeoutError(problem))  # type: ignore[arg-type]
+            problem = self._first_overdue()
+            if problem is None:
+                strikes = 0
+                continue
+            strikes += 1
+            if strikes == timing.WATCHDOG_STRIKES:
+                self._faults.report(CollectiveTimeoutError(problem))
                 return
 
-    def _overdue(self, span: _Span) -> str | None:
-        now, since = time.monotonic(), span.since
-        if since is None and now - max(span.born, self._moved) > (limit := _QUEUED_TIMEOUTS * self._timeout):
-            return f"{span.first[0]} waited {spell_seconds(limit)} for earlier work on its stream"
-        if since is None or now - since <= self._timeout:
-            return None
-        call = f"{span.first[0]}, or a call just after it," if span.shared else span.first[0]
-        return f"{call} did not finish within {spell_seconds(self._timeout)}"
+    def _first_overdue(self) -> str | None:
+        queue_limit = timing.QUEUED_TIMEOUTS * self._timeout
+        for span in list(self._spans):
+            now = time.monotonic()
+            running_since = span.running_since  # read once, since the other thread changes it
+            call = span.first_call[0]
+            if running_since is None:
+                if now - max(span.opened_at, self._last_progress) > queue_limit:
+                    return f"{call} waited {spell_seconds(queue_limit)} for earlier work on its stream"
+            elif now - running_since > self._timeout:
+                subject = f"{call}, or a call just after it," if span.shared else str(call)
+                return f"{subject} did not finish within {spell_seconds(self._timeout)}"
+        return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...cuda import Gpu
-from ..arrays.layout import CUPY, TORCH, Kind
+from ..arrays.layout import CUPY, TORCH, ArrayLibrary
 from ..arrays.streams import OwnStream, torch_with_cuda
 
 
@@ -22,7 +22,7 @@ class Pool:
 
 
 class Temporaries:
-    """Tells the arrays that a capture allocated from its pool. Holding those would keep it from reusing them."""
+    """Knows which arrays a capture has allocated from its pool. Holding those would stop it reusing their memory."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -38,11 +38,11 @@ class Temporaries:
         self._cupy.add(memory.ptr)
         return memory
 
-    def has(self, kind: Kind, array: Any) -> bool:
-        if kind is TORCH and self._older_torch is not None:
+    def has(self, library: ArrayLibrary, array: Any) -> bool:
+        if library is TORCH and self._older_torch is not None:
             storage = array.untyped_storage()  # one that cannot be resized is another library's memory
             return bool(storage.resizable()) and storage.data_ptr() not in self._older_torch
-        return kind is CUPY and array.data.mem.ptr in self._cupy
+        return library is CUPY and array.data.mem.ptr in self._cupy
 
 
 class TorchGraph:
@@ -52,7 +52,8 @@ class TorchGraph:
         self._device = gpu.index
         self._cuda = sys.modules["torch"].cuda
         self._graph = self._cuda.CUDAGraph()
-        pool.torch = pool.torch or self._cuda.graph_pool_handle()
+        if not pool.torch:
+            pool.torch = self._cuda.graph_pool_handle()
         # Other threads stay free to use CUDA. CuPy's pool also needs cudaMalloc in this one.
         self._graph.capture_begin(pool.torch, capture_error_mode="relaxed" if pool.cupy else "thread_local")
 
@@ -61,7 +62,8 @@ class TorchGraph:
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:
                 self._graph.capture_end()
-            except RuntimeError:  # which leaves torch's generators refusing to work until a capture ends well
+            except RuntimeError:
+                # That leaves torch's random generators refusing to work until a capture ends well, so end one.
                 empty = self._cuda.CUDAGraph()
                 empty.capture_begin(capture_error_mode="relaxed")
                 empty.capture_end()
@@ -80,6 +82,8 @@ class TorchGraph:
 
 
 class DriverGraph:
+    """Captured through the CUDA driver, in a program without torch."""
+
     def __init__(self, gpu: Gpu, stream: OwnStream) -> None:
         self._gpu = gpu
         self._stream = stream.ptr

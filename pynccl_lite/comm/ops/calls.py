@@ -1,140 +1,121 @@
-"""A call on its way to an engine: the route that all calls like it share, and the call itself."""
+"""The slow path: calls that are grouped, captured, compared, on unusual arrays, or the first of their kind."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...errors import ArgumentError, DeviceError
-from ..arrays.device import HOST, device_at
-from ..arrays.layout import ANY_GPU, Buffer, Foreign, Kind, Layout, Shape, Unusable, may_be_lazy, read
-from ..backends.base import Aim, Backend, Launch, Work
-from .plans import Plan, Planner, Team, scatter
-
-open_group = threading.local()  # .calls: the queue of this thread's outermost group, whichever communicator's
+from ...cuda import PER_THREAD_STREAM
+from ..backends.base import Backend, Work
+from ..fault.handler import shared_deadline
+from .cache import CompiledOp
+from .launch import Launcher, StreamUse
 
 
-def in_group() -> bool:
-    return getattr(open_group, "calls", None) is not None
+class MemoryRange(NamedTuple):
+    """Addresses that a call reads or writes."""
 
-
-@dataclass(slots=True)
-class Route:
-    """A plan, made ready for one engine."""
-
-    name: str
-    plan: Plan
-    kinds: tuple[Kind, ...]  # of x and of out, where there is one
-    aim: Aim
-    write: Iterator[None] | None  # each step enters a call in the record
-    current_stream: Callable[[], int]
-    allocate: Shape | None
-    returns: bool
-    nbytes: int  # read and written
-    # x and out overlap where low < out - x < high.
-    low: int
-    high: int
-    in_place: int | None
-    # Whether the current stream is all there is to think about.
-    simple: bool
-    connections: frozenset[Hashable]
-    ready: bool  # simple, and its connections are made
-    needs_group: bool
-    may_be_lazy: bool
-    needs_care: bool  # it may be lazy, or allocates
-
-
-class Known:
-    """A route with its addresses checked, and its launch on the stream that it last took."""
-
-    __slots__ = ("dst", "launch", "route", "src", "stream")
-    launch: Launch
-
-    def __init__(self, route: Route, src: int, dst: int) -> None:
-        self.route, self.src, self.dst, self.stream = route, src, dst, -1
-
-    def launch_on(self, stream: int) -> Launch:
-        self.launch, self.stream = self.route.aim(self.src, self.dst, stream), stream
-        return self.launch
+    start: int
+    end: int
+    written: bool
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    dispatcher: Any
-    route: Route
-    work: Work
-    arrays: tuple[Any, ...]
-    result: Any
-    stream: Any  # as the user chose it, or None
-    stream_owner: object  # keeps alive the stream that was current when the call was made
-    after: list[int]  # other streams whose work must come first
-    aside: bool  # whether an array's allocator does not know that this stream uses it
-    # What it touches: start, end, and whether it writes there.
-    spans: tuple[tuple[int, int, bool], ...]
+class OpCall:
+    """One checked call, with its arrays and its stream, that has not been launched yet."""
 
-    def on(self, stream: int) -> "Call":
+    launcher: Launcher
+    op: CompiledOp
+    work: Work
+    arrays: tuple[Any, ...]  # x and the result, where there is one
+    result: Any  # what the data call returns
+    chosen_stream: Any  # the user's object, or None for the current stream
+    current_stream_owner: object  # keeps alive the stream that was current when the call was made
+    waits_for: list[int]  # other streams, whose work must come first
+    unprotected: bool  # whether an array's allocator does not know that this stream uses it
+    ranges: tuple[MemoryRange, ...]
+    captured: bool = False  # by `pl.capture`, whose graph then keeps its arrays alive
+
+    @property
+    def backend(self) -> Backend:
+        return self.launcher.backend
+
+    def on_stream(self, stream: int) -> "OpCall":
         return replace(self, work=self.work._replace(stream=stream))
 
 
-def read_argument(name: str, array: Any) -> tuple[int, Layout]:
-    try:
-        return read(array)
-    except Unusable as problem:
-        raise ArgumentError(f"{name} {problem}") from None
+class _OpenGroup(threading.local):
+    """The calls queued in this thread's outermost `group()`, whichever communicator's. None outside a group."""
+
+    calls: list[OpCall] | None = None
 
 
-def make_route(engine: Backend, planner: Planner, x: Layout | None, out: Layout | None, options: object) -> Route:
-    source, target = buffer_on("x", x, engine.device), buffer_on("out", out, engine.device)
-    if source is None and planner is not scatter:
-        raise ArgumentError("x is None, expected an array")
-    plan = planner(Team(engine.rank, engine.world_size), source, target, options)
-    allocate = None if target else plan.allocate
-    written = target or source
-    if plan.writes and allocate is None and written and not written.writable:
-        raise ArgumentError(f"{written.name} is read-only, expected an array that the result can be written to")
-    kinds = tuple(buffer.kind for buffer in (source, target if allocate is None else source) if buffer)
-    both = plan.reads and plan.writes
-    needs_group = planner.__name__ in ("send", "recv") and plan.steps[0].peer == engine.rank
-    one_allocator = engine.device == HOST or (len(set(kinds)) == 1 and not isinstance(kinds[0], Foreign))
-    simple, connections = one_allocator and not needs_group, engine.connections(plan.steps)
-    lazy = any(may_be_lazy(buffer) for buffer in (source, target) if buffer)
-    return Route(
-        name=planner.__name__,
-        plan=plan,
-        kinds=kinds,
-        aim=engine.compile(plan.steps),
-        write=engine.health.record.writer(plan.about) if engine.health.record else None,
-        current_stream=kinds[0].stream_reader(engine.device),
-        allocate=allocate,
-        returns=plan.returns,
-        nbytes=plan.reads + plan.writes,
-        low=-plan.writes if both else 0,
-        high=plan.reads if both else 0,
-        in_place=plan.in_place,
-        simple=simple,
-        connections=connections,
-        ready=simple and connections <= engine.connected,
-        needs_group=needs_group,
-        may_be_lazy=lazy,
-        needs_care=lazy or allocate is not None,
-    )
+open_group = _OpenGroup()
 
 
-def buffer_on(name: str, layout: Layout | None, device: int) -> Buffer | None:
-    if layout is None:
-        return None
-    try:
-        buffer = Buffer.of(name, layout)
-    except Unusable as problem:
-        raise ArgumentError(f"{name} {problem}") from None
-    if buffer.device != device and not (buffer.device == ANY_GPU and device != HOST):
-        actual = "a GPU" if buffer.device == ANY_GPU else device_at(buffer.device)
-        raise DeviceError(f"{name} is on {actual}, expected {device_at(device)} (the communicator's device)")
-    return buffer
+def in_group() -> bool:
+    return open_group.calls is not None
 
 
-def overlap_error(route: Route, distance: int) -> ArgumentError:
-    allowed = "" if route.in_place is None else f", or {route.in_place} bytes from it (in place)"
-    return ArgumentError(
-        f"{route.name}: out overlaps x, starting {distance} bytes from its start; expected it to lie apart{allowed}"
-    )
+def launch_calls(calls: Sequence[OpCall], op_name: str, enqueue: Callable[[], None]) -> None:
+    """Do all that belongs around `enqueue`, which hands these calls to backends of one class."""
+    by_launcher: dict[Launcher, list[OpCall]] = {}
+    for call in calls:
+        by_launcher.setdefault(call.launcher, []).append(call)
+    for call in calls:  # all before any is recorded: after a mismatch, none is made
+        _compare_with_other_ranks(call)
+    for call in calls:
+        wait_for_other_streams(call)
+
+    def enqueue_in_use() -> None:
+        with ExitStack() as in_use:
+            for launcher in by_launcher:
+                in_use.enter_context(launcher.backend.in_use())
+            enqueue()
+
+    with ExitStack() as stack:
+        for launcher, own in by_launcher.items():
+            streams = {
+                call.work.stream: StreamUse((call.chosen_stream, call.current_stream_owner), call.op.simple)
+                for call in own
+            }
+            stack.enter_context(launcher.launching(op_name, [call.op.plan.info for call in own], streams))
+        # A first connection blocks until the peer comes, so it is made from another thread. That cannot be done for
+        # the per-thread stream, which means another stream there.
+        unconnected = [call for call in calls if not (call.op.ready or call.op.connections <= call.backend.connected)]
+        if unconnected and all(call.work.stream != PER_THREAD_STREAM for call in calls):
+            deadline = shared_deadline([launcher.faults for launcher in by_launcher])
+            unconnected[0].backend.run_interruptibly(enqueue_in_use, op_name, deadline)
+        else:
+            enqueue()
+    for call in calls:
+        call.backend.connected |= call.op.connections
+        call.op.ready = call.op.simple
+        _note_stream(call)
+
+
+def _compare_with_other_ranks(call: OpCall) -> None:
+    """With check=True, unless the call is being captured."""
+    streams = call.backend.streams
+    if call.backend.faults.options.check and not (streams and streams.capturing(call.work.stream)):
+        call.launcher.compare_with_other_ranks(call.op.plan.info)
+
+
+def wait_for_other_streams(call: OpCall) -> None:
+    if streams := call.backend.streams:
+        for other in call.waits_for:
+            streams.order(other, call.work.stream)
+
+
+def _note_stream(call: OpCall) -> None:
+    """So that `synchronize` waits for the call, and its arrays outlive it."""
+    streams = call.backend.streams
+    if streams is None or call.captured:
+        return
+    if not call.unprotected and call.op.current_stream() == call.work.stream:
+        streams.note_current(call.work.stream)
+        return
+    streams.keep(call.work.stream, call, call.op.nbytes)
+    if not call.op.simple:
+        streams.sweep()  # now, since a foreign array's stream may not outlive this call

@@ -1,195 +1,204 @@
-"""The one path that every data call takes."""
+"""Where every data call begins."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ...errors import ArgumentError
-from ..arrays.layout import GLANCES, Array, Foreign, Unusable, is_lazy
-from ..arrays.streams import handle_of
+from ...errors import ArgumentError, DisabledError
+from ..arrays.layout import CACHE_KEYS, Array, ExchangeProtocol, UnusableArray, is_lazy, read_argument
+from ..arrays.streams import stream_handle
 from ..backends.base import Backend, Work
-from ..fault.watchdog import Mark, no_mark
-from .calls import Call, Known, Route, make_route, overlap_error, read_argument
-from .launch import launch_calls
+from ..lifecycle import RUNNING
+from .cache import BoundOp, CompiledOp, OpCache
+from .calls import MemoryRange, OpCall, launch_calls
+from .launch import Launcher
 from .plans import Planner
-from .state import State
-
-_MOST_REMEMBERED = 4096
 
 
-class Dispatcher(State):
-    def __init__(self, engine: Backend) -> None:
-        super().__init__(engine)
-        self._routes: dict[Hashable, Route] = {}  # by layouts
-        self._known: dict[Hashable, Known] = {}  # by addresses too, which allocators hand out again and again
-        self._tensor: Any = None  # torch.Tensor, if torch is imported
-        self._current = engine.streams.current if engine.streams else {0}
-        self.marks: dict[int, Mark] = engine.watchdog.joinable if engine.watchdog else {0: no_mark}
+class Dispatcher:
+    """Sends one communicator's data calls down the fast or the slow path, by the modes that `with` blocks have set."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.faults = backend.faults
+        self.launcher = Launcher(backend)
+        # The modes. Only `override` changes them.
+        self.enabled = True  # by `change_state`
+        self.stream: Any = None  # by `change_state`
+        self.collector: Callable[[OpCall], None] | None = None  # by `group` and `prepare`: takes calls, unlaunched
+        self.capture: Callable[[OpCall], OpCall] | None = None  # by `capture`: sees each call before its launch
+        self.fast = self._allows_fast_path()
+
+        self._cache = OpCache(backend)
+        self._bound = self._cache.bound
+        self._noted_streams = backend.streams.current if backend.streams else {0}
+        self._tensor_class: Any = None  # torch.Tensor, once torch is imported
+
+    # Modes
+
+    @contextmanager
+    def override(self, **modes: Any) -> Iterator[None]:
+        """Set some of the modes for a block."""
+        before = {name: getattr(self, name) for name in modes}
+        self._set(modes)
+        try:
+            yield
+        finally:
+            self._set(before)
+
+    def _set(self, modes: dict[str, Any]) -> None:
+        for name, value in modes.items():
+            setattr(self, name, value)
+        self.fast = self._allows_fast_path()
+
+    def _allows_fast_path(self) -> bool:
+        always_slow = self.faults.options.check or self.launcher.annotates
+        return self.enabled and self.collector is None and self.capture is None and not always_slow
+
+    def require_enabled(self, op_name: str) -> None:
+        self.faults.require_open(op_name)
+        if not self.enabled:
+            raise DisabledError(f"{op_name}: the communicator is disabled by change_state(enable=False)")
+
+    def stream_handle(self, stream: Any, op_name: str) -> int:
+        """The cudaStream_t of a `stream=` argument."""
+        try:
+            if self.backend.streams is None:
+                raise ArgumentError(f"stream is {stream!r}, expected None: the host engine has no streams")
+            return stream_handle(stream, self.backend.device)
+        except ArgumentError as error:
+            raise ArgumentError(f"{op_name}: {error}") from None
+
+    # The fast path. Each Python operation in `run` is about a percent of a call.
 
     def run(self, planner: Planner, x: Any, out: Array | None, options: object, stream: Any) -> Array:
-        """The fast path. Every call looks at its arrays anew; what follows from what it sees is looked up."""
+        """Make one data call. It reads its arrays anew each time, and looks up all that follows from them."""
+        # 1. Find the call in the cache, or else check it. For tensors, CACHE_KEYS' function is spelt out.
         key: Hashable
         try:
-            if out is None and type(x) is self._tensor:  # the commonest calls, which are cheaper for being spelt out
+            if out is None and type(x) is self._tensor_class:
                 key = planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
-            elif type(x) is self._tensor and type(out) is self._tensor:
+            elif type(x) is self._tensor_class and type(out) is self._tensor_class:
                 key = (
                     planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous(),
                     out.data_ptr(), out.dtype, out.shape, out.get_device(), out.is_contiguous(),  # type: ignore[union-attr]
                 )  # fmt: skip
             else:
-                key = planner, options, GLANCES[type(x)](x), out is None or GLANCES[type(out)](out)
-            known = self._known.get(key)
-        except (KeyError, TypeError, RuntimeError, Unusable):
-            key = known = None
-        if known is None:
-            known = self._learn(key, planner, x, out, options)
-        route = known.route
-        if route.needs_care:
-            known, out = self._take_care(known, x, out)
-        if stream is None and (stream := self.stream) is None:
-            current_stream = route.current_stream  # called as a method, it costs more
-            noted = (handle := current_stream()) in self._current or self._note_current(route, handle)
+                key = planner, options, CACHE_KEYS[type(x)](x), out is None or CACHE_KEYS[type(out)](out)
+            bound = self._bound.get(key)
+        except (KeyError, TypeError, RuntimeError, UnusableArray):  # a new type, or something for the checks to refuse
+            key = bound = None
+        if bound is None:
+            if self.faults.lifecycle.state is not RUNNING:
+                self.faults.require_open(planner.__name__)
+            bound = self._cache.check_and_add(key, planner, x, out, options)
+            self._tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+        op = bound.op
+        if op.needs_preparing:
+            bound, out = self._prepare_arrays(bound, x, out)
+
+        # 2. Choose the stream, and note it for `synchronize`.
+        if stream is None:
+            stream = self.stream
+        if stream is None:
+            current_stream = op.current_stream  # called as a method, it costs more
+            handle = current_stream()
+            noted = handle in self._noted_streams or self._note_current_stream(op, handle)
         else:
-            noted = self._note_chosen(route, x, out, stream, handle := self.handle_of(stream, route.name))
-        if not (noted and route.ready and self.plain):
-            call = self._bind(route, x, out, known.src, known.dst, stream)
-            self.sink(call) if self.sink else self.submit(call)
-            return call.result  # type: ignore[no-any-return]
-        engine, write = self.engine, route.write
-        launch = known.launch if known.stream == handle else known.launch_on(handle)
-        try:  # `State.launching`, cut down to what a plain call needs
-            engine.launching = True
-            if not self.plain:
-                self.require_open(route.name)
-            if write is None:
-                if code := launch():
-                    engine.settle(code, route.name)
-            else:
-                next(write)
-                mark = self.marks.get(handle) or self.begin_span(handle, stream)
-                if code := launch():
-                    engine.settle(code, route.name)
-                if mark():
-                    engine.insist(mark)
-            engine.launching = False
-        except BaseException as error:
-            raise self.failed(error) from None
-        return (x if out is None else out) if route.returns else None  # type: ignore[return-value]
+            handle = self.stream_handle(stream, op.name)
+            noted = self._note_chosen_stream(op, x, out, stream, handle)
 
-    def begin_span(self, handle: int, owner: object) -> Mark:
-        watchdog, streams = self.engine.watchdog, self.engine.streams
-        assert watchdog and streams
-        return watchdog.begin(handle, (owner, streams.owner_of_current()))
+        # 3. Launch.
+        if noted and op.ready and self.fast:
+            enqueue = bound.enqueue if bound.stream == handle else bound.bind_stream(handle)
+            self.launcher.launch_one(op, enqueue, handle, stream)
+        else:
+            self.submit(self._make_call(bound, x, out, stream))
+        if op.returns:
+            return x if out is None else out
+        return None  # type: ignore[return-value]
 
-    def _learn(self, key: Hashable, planner: Planner, x: Any, out: Any, options: object) -> Known:
-        """Check a call on memory that is new to it. Its route may be known already."""
-        if not self.plain:
-            self.require_open(planner.__name__)
-        constant = _is_constant(options)
-        try:
-            src, x_layout = read_argument("x", x)
-            dst, out_layout = (src, None) if out is None else read_argument("out", out)
-            if not (constant and (route := self._routes.get(alike := (planner, options, x_layout, out_layout)))):
-                route = make_route(self.engine, planner, x_layout, out_layout, options)
-                if constant:
-                    _remember(self._routes, alike, route)
-        except ArgumentError as error:
-            raise type(error)(f"{planner.__name__}: {error}") from None
-        if out is not None and route.low < dst - src < route.high and dst - src != route.in_place:
-            raise overlap_error(route, dst - src)
-        known, self._tensor = Known(route, src, dst), getattr(sys.modules.get("torch"), "Tensor", None)
-        if constant and key:
-            _remember(self._known, key, known)
-        return known
-
-    def _take_care(self, known: Known, x: Any, out: Any) -> tuple[Known, Any]:
-        """Refuse what a glance does not show, and allocate the result."""
-        route = known.route
-        if route.may_be_lazy and (is_lazy(x) or is_lazy(out)):
+    def _prepare_arrays(self, bound: BoundOp, x: Any, out: Any) -> tuple[BoundOp, Any]:
+        """What no cache can hold: refuse a lazy tensor, whose key is that of a plain one, and allocate the result."""
+        op = bound.op
+        if op.may_be_lazy and (is_lazy(x) or is_lazy(out)):
             name = "x" if is_lazy(x) else "out"
-            raise ArgumentError(
-                f"{route.name}: {name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()"
-            )
-        if route.allocate is None:
-            return known, out
+            raise ArgumentError(f"{op.name}: {name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()")
+        if op.result_shape is None:
+            return bound, out
         try:
-            out = route.kinds[0].empty(x, route.allocate)
-        except Unusable as problem:
-            raise ArgumentError(f"{route.name}: x {problem}") from None
-        return Known(route, known.src, read_argument("out", out)[0]), out
+            out = op.libraries[0].empty(x, op.result_shape)
+        except UnusableArray as problem:
+            raise ArgumentError(f"{op.name}: x {problem}") from None
+        dst, _ = read_argument("out", out)
+        return BoundOp(op, bound.src, dst), out
 
-    def _note_current(self, route: Route, handle: int) -> bool:
-        if streams := self.plain and route.ready and self.engine.streams:
+    # These two return False if the call must take the slow path, which notes the stream itself.
+
+    def _note_current_stream(self, op: CompiledOp, handle: int) -> bool:
+        streams = self.backend.streams
+        if streams and self.fast and op.ready and self.faults.lifecycle.state is RUNNING:
             streams.note_current(handle)
-        return bool(streams)
+            return True
+        return False
 
-    def _note_chosen(self, route: Route, x: Any, out: Any, stream: Any, handle: int) -> bool:
-        """Note a chosen stream as busy, unless the call must go the long way."""
-        if handle == route.current_stream():
-            return handle in self._current or self._note_current(route, handle)
-        streams, usual = self.engine.streams, self.plain and route.ready and route.allocate is None
-        return bool(streams and usual and streams.keep_if_room(handle, (stream, x, out), route.nbytes))
+    def _note_chosen_stream(self, op: CompiledOp, x: Any, out: Any, stream: Any, handle: int) -> bool:
+        if handle == op.current_stream():
+            return handle in self._noted_streams or self._note_current_stream(op, handle)
+        streams = self.backend.streams
+        # With a new result, the stream must first wait for the current one.
+        if streams and self.fast and op.ready and op.result_shape is None and self.faults.lifecycle.state is RUNNING:
+            return streams.keep_if_room(handle, (stream, x, out), op.nbytes)
+        return False
 
-    def _bind(self, route: Route, x: Any, out: Any, src: int, dst: int, stream: Any) -> Call:
-        """Settle the stream, and what it must wait for."""
-        handle = home = route.current_stream()
-        if stream is not None:
-            handle = self.handle_of(stream, route.name)
-        after = []
-        if not route.simple:  # nobody can be expected to order an array whose stream is not in sight
-            homes = (
-                kind.stream_reader(self.engine.device)()
-                for kind in route.kinds
-                if stream is None or isinstance(kind, Foreign)
-            )
-            after = [other for other in homes if other != handle]
-        if route.allocate is not None and handle != home:
-            after.append(home)  # new memory may still be in use there
+    # The slow path
+
+    def _make_call(self, bound: BoundOp, x: Any, out: Any, stream: Any) -> OpCall:
+        op, src, dst = bound.op, bound.src, bound.dst
+        current = op.current_stream()
+        handle = current if stream is None else self.stream_handle(stream, op.name)
+        waits_for = []
+        if not op.simple:  # the user cannot be expected to order an array whose stream is not in sight
+            for library in op.libraries:
+                if stream is None or isinstance(library, ExchangeProtocol):
+                    waits_for.append(library.stream_reader(self.backend.device)())
+        if op.result_shape is not None:
+            waits_for.append(current)  # the result's memory may still be in use there
         arrays = tuple(array for array in (x, out) if array is not None)
-        result = arrays[-1] if route.returns else None
-        spans = ((src, src + route.plan.reads, False), (dst, dst + route.plan.writes, True))
-        work = Work(self.engine, route.plan.steps, src, dst, handle)
-        owner = self.engine.streams and self.engine.streams.owner_of_current()
-        return Call(self, route, work, arrays, result, stream, owner, after, handle != home or not route.simple, spans)
+        return OpCall(
+            launcher=self.launcher,
+            op=op,
+            work=Work(op.plan.steps, src, dst, handle),
+            arrays=arrays,
+            result=arrays[-1] if op.returns else None,
+            chosen_stream=stream,
+            current_stream_owner=self.backend.streams.current_stream_owner() if self.backend.streams else None,
+            waits_for=[other for other in waits_for if other != handle],
+            unprotected=handle != current or not op.simple,
+            ranges=(MemoryRange(src, src + op.plan.reads, False), MemoryRange(dst, dst + op.plan.writes, True)),
+        )
 
-    def handle_of(self, stream: Any, doing: str) -> int:
-        try:
-            if self.engine.streams is None:
-                raise ArgumentError(f"stream is {stream!r}, expected None: the host engine has no streams")
-            return handle_of(stream, self.engine.device)
-        except ArgumentError as error:
-            raise ArgumentError(f"{doing}: {error}") from None
-
-    def admit(self, call: Call) -> Call:
-        """Refuse a call that may not run now, or return it as it is to run."""
-        self.require_enabled(call.route.name)
-        return self.capture(call) if self.capture else call
-
-    def submit(self, call: Call) -> None:
+    def submit(self, call: OpCall) -> None:
+        """Hand the call to the collector if there is one, and else launch it."""
+        if self.collector:
+            self.collector(call)
+            return
         call = self.admit(call)
-        if call.route.needs_group:
+        op, work = call.op, call.work
+        if op.needs_group:
             raise ArgumentError(
-                f"{call.route.name}: the peer is this rank, {self.engine.rank}, expected another; "
+                f"{op.name}: the peer is this rank, {self.backend.rank}, expected another; "
                 "a send to oneself needs its recv in the same group()"
             )
-        _, _, src, dst, handle = call.work
 
-        def launch() -> None:
-            if code := call.route.aim(src, dst, handle)():
-                self.engine.settle(code, call.route.name)
+        def enqueue() -> None:
+            if code := op.bind(work.src, work.dst, work.stream)():
+                self.backend.check_result(code, op.name)
 
-        launch_calls([call], call.route.name, launch)
+        launch_calls([call], op.name, enqueue)
 
-
-def _remember(memory: dict[Hashable, Any], key: Hashable, value: object) -> None:
-    if len(memory) >= _MOST_REMEMBERED:
-        memory.clear()
-    memory[key] = value
-
-
-def _is_constant(options: object) -> bool:
-    """Whether the options can be a key: not, say, a root in a tensor, which may hold another number later."""
-    if isinstance(options, tuple):
-        return all(map(_is_constant, options))
-    return options is None or isinstance(options, (int, str))
+    def admit(self, call: OpCall) -> OpCall:
+        """Refuse a call that may not run now, or return it as it is to run: a capture may change its stream."""
+        self.require_enabled(call.op.name)
+        return self.capture(call) if self.capture else call

@@ -10,74 +10,75 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...errors import ArgumentError
-from ..backends.base import Work
-from .calls import Call, in_group, open_group
+from ..backends.base import Backend
+from .calls import OpCall, launch_calls, open_group
 from .dispatch import Dispatcher
-from .launch import launch_calls
 
 
 @contextmanager
 def group(dispatcher: Dispatcher) -> Iterator[None]:
-    dispatcher.require_open("group")
-    outer: list[Call] | None = open_group.calls if in_group() else None
-    calls = open_group.calls = [] if outer is None else outer
-    start, thread = len(calls), threading.get_ident()
+    """Groups nest, across communicators too. They share the outermost one's queue, and that one launches."""
+    dispatcher.faults.require_open("group")
+    outer = open_group.calls
+    calls = [] if outer is None else outer
+    first_own = len(calls)
+    thread = threading.get_ident()
 
-    def enqueue(call: Call) -> None:
+    def queue(call: OpCall) -> None:
         if threading.get_ident() != thread:
-            raise ArgumentError(f"{call.route.name}: another thread has a group open on this communicator")
+            raise ArgumentError(f"{call.op.name}: another thread has a group open on this communicator")
         calls.append(dispatcher.admit(call))
 
-    before = dispatcher.set(sink=enqueue)
     try:
-        yield
+        open_group.calls = calls
+        with dispatcher.override(collector=queue):
+            yield
     except BaseException:
-        del calls[start:]
+        del calls[first_own:]
         raise
     finally:
-        dispatcher.set(**before)
         open_group.calls = outer
     if outer is None:
         _launch(calls)
 
 
-def _launch(calls: list[Call]) -> None:
-    dispatchers: list[Dispatcher] = list(dict.fromkeys(call.dispatcher for call in calls))
-    for dispatcher in dispatchers:
-        dispatcher.require_open("group")
+def _launch(calls: list[OpCall]) -> None:
+    for launcher in dict.fromkeys(call.launcher for call in calls):
+        launcher.faults.require_open("group")
     _check_overlap(calls)
     _check_own_sends(calls)
-    # NCCL first: it only enqueues, while the host engine waits for its peers.
+    # NCCL first: it only enqueues, while the host backend waits for its peers.
     for name in ("nccl", "host"):
-        if batch := [call for call in calls if call.work.engine.name == name]:
-            launch_calls(batch, "group", functools.partial(_together, [call.work for call in batch]))
+        if batch := [call for call in calls if call.backend.name == name]:
+            launch_calls(batch, "group", functools.partial(_enqueue_together, batch))
 
 
-def _together(batch: list[Work]) -> None:
-    if code := batch[0].engine.launch_together(batch):
-        for engine in dict.fromkeys(work.engine for work in batch):
-            engine.settle(code, "group")
+def _enqueue_together(calls: list[OpCall]) -> None:
+    if code := calls[0].backend.launch_together([(call.backend, call.work) for call in calls]):
+        for backend in dict.fromkeys(call.backend for call in calls):
+            backend.check_result(code, "group")
 
 
-def _check_overlap(calls: list[Call]) -> None:
-    """The calls of a group run in no order, so none may touch what another writes."""
-    spans = sorted((*span, index) for index, call in enumerate(calls) for span in call.spans if span[1] > span[0])
-    unfinished: list[tuple[int, bool, int]] = []
-    for start, end, writes, index in spans:
-        unfinished = [entry for entry in unfinished if entry[0] > start]
-        for _, other_writes, other in unfinished:
-            if other != index and (writes or other_writes):
-                first, second = (f"call {i + 1} ({calls[i].route.name})" for i in sorted((other, index)))
+def _check_overlap(calls: list[OpCall]) -> None:
+    """The calls of a group run in no order, so none may touch what another writes. One pass over sorted ranges."""
+    ranges = sorted((*each, index) for index, call in enumerate(calls) for each in call.ranges if each.end > each.start)
+    still_open: list[tuple[int, bool, int]] = []
+    for start, end, written, index in ranges:
+        still_open = [entry for entry in still_open if entry[0] > start]
+        for _, other_written, other in still_open:
+            if other != index and (written or other_written):
+                first, second = (f"call {i + 1} ({calls[i].op.name})" for i in sorted((other, index)))
                 raise ArgumentError(f"group: {first} and {second} overlap where one writes, expected separate buffers")
-        unfinished.append((end, writes, index))
+        still_open.append((end, written, index))
 
 
-def _check_own_sends(calls: list[Call]) -> None:
-    sizes: dict[Dispatcher, dict[str, list[int]]] = defaultdict(lambda: {"Send": [], "Recv": []})
+def _check_own_sends(calls: list[OpCall]) -> None:
+    """What a rank sends itself, it must receive in the same group, and in the same order."""
+    sizes: dict[Backend, dict[str, list[int]]] = defaultdict(lambda: {"Send": [], "Recv": []})
     for call in calls:
         for step in call.work.steps:
-            if step.name in ("Send", "Recv") and step.peer == call.work.engine.rank:
-                sizes[call.dispatcher][step.name].append(step.count)
+            if step.name in ("Send", "Recv") and step.peer == call.backend.rank:
+                sizes[call.backend][step.name].append(step.count)
     for own in sizes.values():
         if own["Send"] != own["Recv"]:
             raise ArgumentError(

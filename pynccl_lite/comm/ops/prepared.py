@@ -4,68 +4,53 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .calls import Call
+from .calls import OpCall, wait_for_other_streams
 from .dispatch import Dispatcher
-from .launch import order
 
 
-def collect(dispatcher: Dispatcher, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
+def collect(dispatcher: Dispatcher, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> OpCall:
     """The call that a data method would make, without making it."""
-    calls: list[Call] = []
-    dispatcher.require_open("prepare")
-    before = dispatcher.set(sink=calls.append)
-    try:
+    dispatcher.faults.require_open("prepare")
+    calls: list[OpCall] = []
+    with dispatcher.override(collector=calls.append):
         method(*args, **kwargs)
-    finally:
-        dispatcher.set(**before)
     return calls[0]
 
 
-def repeatable(call: Call) -> Callable[[], Any]:
-    dispatcher: Dispatcher = call.dispatcher
-    engine, route, result = dispatcher.engine, call.route, call.result
-    streams = engine.streams
-    launch, current_stream = route.aim(*call.work[2:]), route.current_stream
-    if streams and route.simple:
+def repeatable(dispatcher: Dispatcher, call: OpCall) -> Callable[[], Any]:
+    """A function that makes the call, with all that does not change worked out here."""
+    op, result, streams = call.op, call.result, dispatcher.backend.streams
+    if streams and op.simple:
         # A new result is ordered once, here. Each launch then only notes its stream as busy.
-        order(call)
-        call = replace(call, after=[])
+        wait_for_other_streams(call)
+        call = replace(call, waits_for=[])
         streams.make_room()
-    home = current_stream() if route.simple else None
-    write, marks, handle = route.write, dispatcher.marks, call.work.stream
+    stream = call.work.stream
+    enqueue = op.bind(call.work.src, call.work.dst, stream)
+    launcher = dispatcher.launcher
+    current_stream = op.current_stream
+    current_when_prepared = current_stream() if op.simple else None
+    keep_alive = call.chosen_stream, call.current_stream_owner
+    # All its launches share one note on the busy stream.
     busy = streams.busy if streams else {}
-    key, note = object(), (call.work.stream, call if call.aside else (call.stream, call.stream_owner))
+    note_key = object()
+    note = stream, call if call.unprotected else keep_alive
 
-    def unusual() -> None:
-        """The first launch of its kind; or another state, or another current stream, than it was prepared in."""
-        now, actual = current_stream(), call
-        # Left on its stream it would run at once, beside a capture that the caller means it to be in.
-        if streams and call.stream is None and now != call.work.stream and streams.capturing(now):
-            actual = call.on(now)
-        dispatcher.sink(actual) if dispatcher.sink else dispatcher.submit(actual)
+    def submit() -> None:
+        """The slow path: for its first connections, under a mode, or on another current stream than it began on."""
+        current = current_stream()
+        if streams and call.chosen_stream is None and current != stream and streams.capturing(current):
+            # Left on its own stream it would run at once, beside the capture that the caller means it to be in.
+            dispatcher.submit(call.on_stream(current))
+        else:
+            dispatcher.submit(call)
 
     def prepared() -> Any:
-        if dispatcher.plain and route.ready and current_stream() == home:
-            try:  # as in `Dispatcher.run`
-                engine.launching = True
-                if not dispatcher.plain:
-                    dispatcher.require_open(route.name)
-                if write is None:
-                    if code := launch():
-                        engine.settle(code, route.name)
-                else:
-                    next(write)
-                    mark = marks.get(handle) or dispatcher.begin_span(handle, (call.stream, call.stream_owner))
-                    if code := launch():
-                        engine.settle(code, route.name)
-                    if mark():
-                        engine.insist(mark)
-                engine.launching = False
-            except BaseException as error:
-                raise dispatcher.failed(error) from None
-            busy[key] = note
+        if dispatcher.fast and op.ready and current_stream() == current_when_prepared:
+            launcher.launch_one(op, enqueue, stream, keep_alive)
+            busy[note_key] = note
         else:
-            unusual()
+            submit()
         return result
 
     return prepared

@@ -75,7 +75,7 @@ def test_memory_outlives_its_communicator_and_work_in_flight_and_is_then_freed(c
 
 def test_memory_is_freed_after_the_gpu_is_idle_and_never_by_the_collector(fake):
     comm = fake.comm()
-    block = memory._Block(comm._engine.library, comm._engine.gpu, 2**33)
+    block = memory.Allocation(comm._core.backend.library, comm._core.backend.gpu, 2**33)
     address = block.address
     del block
     gc.collect()
@@ -86,7 +86,7 @@ def test_memory_is_freed_after_the_gpu_is_idle_and_never_by_the_collector(fake):
 
 def test_registrations_are_undone_after_their_calls_and_graphs_and_before_the_communicator(fake):
     comm = fake.comm()
-    block = memory._Block(comm._engine.library, comm._engine.gpu, 8192)
+    block = memory.Allocation(comm._core.backend.library, comm._core.backend.gpu, 8192)
     for x, message in (
         (Array(X, (4,)), "expected that of comm.empty"),
         (Array(block.address + 8, (4,)), "8 bytes into"),

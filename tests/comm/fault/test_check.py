@@ -86,7 +86,7 @@ def test_check_names_a_rank_that_never_comes(comm):
 def test_capture_and_replay_are_not_checked(comm, xp):
     x = xp.put([1])
     with fresh(comm, check=True) as own:
-        with mock.patch.object(own._engine.health.liaison, "check", side_effect=AssertionError):
+        with mock.patch.object(own._core.faults.control, "check", side_effect=AssertionError):
             with pl.capture(own) as graph:
                 own.all_reduce(x)
             graph.replay()

@@ -1,4 +1,4 @@
-"""Verdicts on records that real ranks would be slow or unlikely to produce."""
+"""Diagnoses of records that real ranks would be slow or unlikely to produce."""
 
 import json
 
@@ -27,8 +27,8 @@ def report(calls, activity=WAITING):
     return RankReport.from_json(json.loads(json.dumps(record.report(activity))))
 
 
-def diagnose(*reports, trouble=TIMEOUT):
-    return diagnosis.diagnose(trouble, dict(enumerate(reports)), []).error_on(0)
+def diagnose(*reports, failure=TIMEOUT):
+    return diagnosis.diagnose(failure, dict(enumerate(reports)), []).error_on(0)
 
 
 def test_first_difference_is_found_among_sends_that_only_some_ranks_make():
@@ -71,7 +71,7 @@ def test_rank_whose_gpu_is_late_and_then_nobody():
 
 def test_rank_with_an_error_of_its_own_is_at_fault_whoever_is_behind():
     error = diagnose(
-        report(sums(1)), report([], IDLE), trouble=diagnosis.RankFailure(0, "NcclError", "out of memory", [])
+        report(sums(1)), report([], IDLE), failure=diagnosis.RankFailure(0, "NcclError", "out of memory", [])
     )
     assert (type(error).__name__, error.ranks, str(error)) == (
         "PeerLostError",
@@ -80,7 +80,7 @@ def test_rank_with_an_error_of_its_own_is_at_fault_whoever_is_behind():
     )
 
 
-def test_rank_that_reports_trouble_and_then_falls_silent():
+def test_rank_that_reports_a_failure_and_then_falls_silent():
     assert diagnosis.diagnose(TIMEOUT, {1: report([], IDLE)}, [0]).ranks == [0]
 
 

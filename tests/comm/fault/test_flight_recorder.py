@@ -100,7 +100,11 @@ def make_a_million_calls(rank):
         growth(lambda: own.broadcast(x), 20_000)
         nccls_own = 0
         if own.engine == "nccl":  # from 2.27.3 to 2.29.2 it leaks an allocation for each call at one rank
-            bare, handle, pointer = own._engine.library.ncclBroadcast, own._engine._handle.cell, x.data.ptr
+            bare, handle, pointer = (
+                own._core.backend.library.ncclBroadcast,
+                own._core.backend.handle.pointer,
+                x.data.ptr,
+            )
             nccls_own = growth(lambda: bare(pointer, pointer, 4, 1, 0, handle, 0))[1]
         blocks, resident = growth(lambda: own.broadcast(x))
     print(f"{own.engine}: {blocks} Python blocks, {resident} resident bytes, of which NCCL's own {nccls_own}")

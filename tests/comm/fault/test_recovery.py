@@ -56,13 +56,13 @@ def stop_in_recovery(rank):
     comm = rank.join(timeout=math.inf)
     comm.barrier()
     if rank.number == 1:
-        with mock.patch.object(bootstrap, "meet", lambda *_: os.kill(os.getpid(), signal.SIGSTOP)):
+        with mock.patch.object(bootstrap, "from_rendezvous", lambda *_: os.kill(os.getpid(), signal.SIGSTOP)):
             comm.recover()
     with ends_with(pl.CollectiveTimeoutError, 1 + 5, [1]):
         comm.recover(timeout=1)
 
 
-def test_timeout_bounds_the_meeting_of_the_survivors_too():
+def test_timeout_bounds_the_rendezvous_of_the_survivors_too():
     assert run_job(stop_in_recovery, 2, "cpu", lost=[1]) == {0: None}
 
 
@@ -94,7 +94,7 @@ def test_late_rank_0_is_left_out_and_told_so(comm):
 @pytest.mark.host
 @pytest.mark.sizes(3)
 @pytest.mark.parametrize("comes", [True, False])
-def test_sound_rank_is_waited_for_and_never_left_out(comm, comes):
+def test_healthy_rank_is_waited_for_and_never_left_out(comm, comes):
     own = fresh(comm)
     pytest.raises(pl.MismatchError, own.all_reduce, np.ones(1 + (comm.rank == 2)))
     if comes:

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import pynccl_lite as pl
-from pynccl_lite.comm.fault import handler
+from pynccl_lite.comm.fault import announce
 
 from ...fakes import UID, Array, Stream
 from ...jobs import ends_with, until
@@ -39,7 +39,7 @@ def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way)
         "replay": graph.replay,
     }.get(way, lambda: comm.all_reduce(x))
     if way == "last of many":
-        comm._engine.watchdog._allowance = 0
+        comm._core.backend.watchdog._own_spans_per_tick = 0
     call()
     time.sleep(0.8)  # it has finished, so no clock runs
     assert not heard
@@ -73,7 +73,7 @@ def test_error_inside_nccl_is_noticed_with_no_deadline_and_no_call(fake):
     comm = fake.comm(timeout=math.inf)
     fake.set(FAKE_ASYNC_ERROR=6)
     until(lambda: "failed" in repr(comm), 2)
-    comm.close()  # no result was spoilt
+    comm.close()  # no result was lost
     assert "CommAbort" in names(fake.calls())
 
 
@@ -128,7 +128,7 @@ def test_no_communicator_of_a_group_is_freed_under_its_first_connection(fake):
 def test_kernels_are_stopped_only_after_the_failure_is_in_the_log(fake):
     fake.comm()
     seen = []
-    with mock.patch.object(handler.log, "error", lambda *_: time.sleep(0.6) or seen.append(fake.calls())):
+    with mock.patch.object(announce.log, "error", lambda *_: time.sleep(0.6) or seen.append(fake.calls())):
         fake.set(FAKE_ASYNC_ERROR=6)
         until(lambda: seen)
     assert seen == [[]]
@@ -144,11 +144,11 @@ def test_wait_for_other_work_is_long_unless_that_may_be_an_unseen_replay(fake, c
     elif captured:
         with Stream(STREAM):
             if "span" in captured:
-                comm._engine.watchdog._allowance = comm._engine.watchdog._singles = 0
+                comm._core.backend.watchdog._own_spans_per_tick = comm._core.backend.watchdog._own_spans_left = 0
                 comm.all_reduce(x)
-            comm._engine.gpu.begin_capture(STREAM)
+            comm._core.backend.gpu.begin_capture(STREAM)
             comm.all_reduce(x)
-            comm._engine.gpu.end_capture(STREAM)
+            comm._core.backend.gpu.end_capture(STREAM)
     fake.set(FAKE_BUSY=1)
     seconds = 1.5 if captured in (None, "ours") else 0.15
     with ends_with(pl.CollectiveTimeoutError, seconds + 1, match=f"streams did not finish within {seconds} s"):
@@ -216,7 +216,7 @@ def test_init_or_split_that_fails_or_stalls_is_aborted(fake):
 
 def test_event_that_a_capture_took_over_is_not_asked_about(fake):
     comm, x, stream = fake.comm(), Array(X, (4,)), Stream(STREAM)
-    gpu, comm._engine.watchdog._allowance = comm._engine.gpu, 0
+    gpu, comm._core.backend.watchdog._own_spans_per_tick = comm._core.backend.gpu, 0
     comm.all_reduce(x)
     time.sleep(0.25)
     with stream:
@@ -228,8 +228,8 @@ def test_event_that_a_capture_took_over_is_not_asked_about(fake):
         comm.all_reduce(x)
         time.sleep(0.25)
         gpu.end_capture(STREAM)
-    until(lambda: comm._engine.activity() == "idle")
-    assert fake.calls("spoilt") == []
+    until(lambda: comm._core.faults.activity.overall() == "idle")
+    assert fake.calls("invalidated") == []
     comm.barrier()
 
 

@@ -182,7 +182,7 @@ def test_close_returns_while_a_plain_graph_lives(comm):
     graph.replay()
     own.close()  # NCCL itself would wait for the graph for ever
     assert x.tolist() == [2] * 4
-    freed = own._engine._handle.freed
+    freed = own._core.backend.teardown._freed
     assert not freed.is_set()
     del graph
     assert freed.wait(30)

@@ -1,4 +1,4 @@
-"""The host engine's reductions, with NCCL's rules for overflow and averages."""
+"""The host backend's reductions, with NCCL's rules for overflow and averages."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ _UFUNCS: dict[RedOp, np.ufunc] = {
 }
 
 
-def combine(parts: list[memoryview], own: int, out: memoryview, dtype: DataType, op: RedOp) -> None:
-    """Reduce in rank order, so that all ranks get the same bits. Parts other than `own` may be overwritten."""
+def reduce_parts(parts: list[memoryview], own: int, out: memoryview, dtype: DataType, op: RedOp) -> None:
+    """Reduce one part a rank, in rank order, so that all ranks get the same bits. All but part `own` are scratch."""
     arrays: list[Any] = [np.frombuffer(part, DTYPES[dtype]) for part in parts]
     result = np.frombuffer(out, DTYPES[dtype])
     if len(arrays) == 1:
@@ -38,9 +38,10 @@ def combine(parts: list[memoryview], own: int, out: memoryview, dtype: DataType,
 
 def _fold(arrays: list[Any], own: int, out: Any, op: RedOp) -> Any:
     # `out` may be this rank's own part, so it is written only by the last operation.
-    total, spare = arrays[0], arrays[1 if own == 0 else 0]
+    total = arrays[0]
+    scratch = arrays[1 if own == 0 else 0]
     for array in arrays[1:-1]:
-        total = _UFUNCS[op](total, array, out=spare)
+        total = _UFUNCS[op](total, array, out=scratch)
     total = _UFUNCS[op](total, arrays[-1], out=out)
     if op is RedOp.avg and total.dtype.kind == "f":
         total /= len(arrays)

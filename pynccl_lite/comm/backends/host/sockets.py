@@ -1,4 +1,4 @@
-"""The host engine's transport: a Unix socket between each pair of ranks, and one way to use them."""
+"""The host backend's transport: a Unix socket between each pair of ranks, and one way to use them."""
 
 import os
 import select
@@ -17,139 +17,153 @@ _LABEL_BYTES = 96
 _BUFFER_BYTES = 4 << 20  # asked for; the kernel may grant less
 
 
-class Link(NamedTuple):
-    peer: int
+class Peer(NamedTuple):
+    """Another rank, and the socket to it."""
+
+    rank: int
     connection: socket.socket
 
 
-class Message(NamedTuple):
-    link: Link
+class Transfer(NamedTuple):
+    """Bytes to send to a peer, or room for those to receive from it. The sender's label goes before the bytes."""
+
+    peer: Peer
     label: str  # what this end is doing; it implies the length
-    counterpart: str  # what the other end must be doing
+    peers_label: str  # what the other end must be doing
     data: memoryview
 
 
 @contextmanager
-def doorway(world_size: int) -> Iterator[socket.socket]:
-    """A listening socket in a folder that only this user can enter, removed once the links are made."""
+def private_listener(world_size: int) -> Iterator[socket.socket]:
+    """A listening socket in a folder that only this user can enter. Both are gone after the block."""
     # A socket's path may have about 100 bytes.
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="pynccl-", dir=parent) as folder, socket.socket(socket.AF_UNIX) as door:
-        door.bind(os.path.join(folder, "door"))
-        door.listen(world_size)
-        yield door
+    with tempfile.TemporaryDirectory(prefix="pynccl-", dir=parent) as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(os.path.join(folder, "sock"))
+        listener.listen(world_size)
+        yield listener
 
 
-def link_up(door: socket.socket, paths: list[str], rank: int, deadline: Deadline) -> dict[int, Link]:
-    """Connect to the doors of lower ranks, and let the higher ranks in at ours."""
-    links = {}
-    with ExitStack() as opened:
+def connect_peers(listener: socket.socket, paths: list[str], rank: int, deadline: Deadline) -> dict[int, Peer]:
+    """Connect to the listeners of the lower ranks, and accept the higher ranks at ours."""
+    peers = {}
+    with ExitStack() as on_error:
         try:
-            for peer, path in enumerate(paths[:rank]):
-                connection = opened.enter_context(socket.socket(socket.AF_UNIX))
+            for other, path in enumerate(paths[:rank]):
+                connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
                 connection.settimeout(deadline.left())
                 connection.connect(path)
                 connection.sendall(rank.to_bytes(4, "big"))
-                links[peer] = Link(peer, connection)
-            while len(links) < len(paths) - 1:
-                while not _knocked(door, deadline.nap()):
-                    if deadline.passed:
-                        raise TimeoutError
-                connection = opened.enter_context(door.accept()[0])
+                peers[other] = Peer(other, connection)
+            while len(peers) < len(paths) - 1:
+                connection = on_error.enter_context(_accept(listener, deadline))
                 connection.settimeout(deadline.left())
-                if rank < (peer := int.from_bytes(connection.recv(4), "big")) < len(paths):
-                    links[peer] = Link(peer, connection)
+                other = int.from_bytes(connection.recv(4), "big")
+                if rank < other < len(paths):
+                    peers[other] = Peer(other, connection)
         except OSError as error:
-            absent = set(range(len(paths))) - {rank, *links}
+            absent = set(range(len(paths))) - {rank, *peers}
             if isinstance(error, TimeoutError):
-                raise CollectiveTimeoutError(
-                    f"{name_ranks(absent)} did not connect within {deadline}", absent
-                ) from None
+                problem = f"{name_ranks(absent)} did not connect within {deadline}"
+                raise CollectiveTimeoutError(problem, absent) from None
             raise PeerLostError(
                 f"cannot reach rank {min(absent)} ({error}). It has ended, or has another user or temporary folder.",
                 [min(absent)],
             ) from None
-        opened.pop_all()
-    for link in links.values():
-        close_on_fork(link.connection)
-        link.connection.setblocking(False)
-        link.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-    return links
+        on_error.pop_all()
+    for peer in peers.values():
+        close_on_fork(peer.connection)
+        peer.connection.setblocking(False)
+        peer.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+    return peers
 
 
-def _knocked(door: socket.socket, seconds: float) -> bool:
+def _accept(listener: socket.socket, deadline: Deadline) -> socket.socket:
     poll = select.poll()
-    poll.register(door, select.POLLIN)
-    return bool(poll.poll(1000 * seconds))
+    poll.register(listener, select.POLLIN)
+    while not poll.poll(1000 * deadline.poll_interval()):
+        if deadline.passed:
+            raise TimeoutError
+    return listener.accept()[0]
 
 
-def exchange(sends: Iterable[Message], receives: Iterable[Message], deadline: Deadline) -> None:
-    """Send and receive all at once, in order on each link, so that two large sends cannot block each other."""
-    tasks = []
-    for messages, worker, event in ((sends, _send, select.POLLOUT), (receives, _receive, select.POLLIN)):
-        by_link = defaultdict(list)
-        for message in messages:
-            by_link[message.link].append(message)
-        tasks += [(link, event, worker(link, queue)) for link, queue in by_link.items()]
+def exchange(sends: Iterable[Transfer], receives: Iterable[Transfer], deadline: Deadline) -> None:
+    """Send and receive all at once, in order for each peer, so that two large sends cannot block each other.
+
+    Each direction to each peer is a task: a generator that goes as far as its socket lets it, and then yields.
+    """
+    tasks = [(peer, select.POLLOUT, _send(peer, own)) for peer, own in _by_peer(sends).items()]
+    tasks += [(peer, select.POLLIN, _receive(peer, own)) for peer, own in _by_peer(receives).items()]
     while True:
-        blocked = [(link, event, label, task) for link, event, task in tasks if (label := next(task, None))]
+        blocked, labels = [], []
+        for peer, event, task in tasks:
+            if label := next(task, None):
+                blocked.append((peer, event, task))
+                labels.append(label)
         if not blocked:
             return
         if deadline.passed:
-            late = {link.peer for link, *_ in blocked}
-            raise CollectiveTimeoutError(
-                f"{blocked[0][2]}: {name_ranks(late)} did not take part within {deadline}", late
-            )
+            late = {peer.rank for peer, _, _ in blocked}
+            raise CollectiveTimeoutError(f"{labels[0]}: {name_ranks(late)} did not take part within {deadline}", late)
         wanted: dict[int, int] = defaultdict(int)
-        for link, event, *_ in blocked:
-            wanted[link.connection.fileno()] |= event
+        for peer, event, _ in blocked:
+            wanted[peer.connection.fileno()] |= event
         wanted.pop(-1, None)  # closed by another thread
         poll = select.poll()
-        for connection, events in wanted.items():
-            poll.register(connection, events)
-        poll.poll(1000 * deadline.nap())
-        tasks = [(link, event, task) for link, event, _, task in blocked]
+        for descriptor, events in wanted.items():
+            poll.register(descriptor, events)
+        poll.poll(1000 * deadline.poll_interval())
+        tasks = blocked
 
 
-# These two yield the label of the message at hand whenever the socket would block.
+def _by_peer(transfers: Iterable[Transfer]) -> dict[Peer, list[Transfer]]:
+    by_peer = defaultdict(list)
+    for transfer in transfers:
+        by_peer[transfer.peer].append(transfer)
+    return by_peer
 
 
-def _send(link: Link, messages: list[Message]) -> Iterator[str]:
-    for _, label, _, data in messages:
+# The tasks. Whenever the socket would block, they yield the label of the transfer at hand.
+
+
+def _send(peer: Peer, transfers: list[Transfer]) -> Iterator[str]:
+    for _, label, _, data in transfers:
         header = memoryview(label.encode().ljust(_LABEL_BYTES))
         while header or data:
             try:
-                sent = link.connection.sendmsg((header, data))
+                sent = peer.connection.sendmsg((header, data))
             except BlockingIOError:
                 yield label
             except OSError:
-                raise _lost(link, label) from None
+                raise _lost(peer, label) from None
             else:
-                header, data = header[sent:], data[max(0, sent - len(header)) :]
+                data = data[max(0, sent - len(header)) :]
+                header = header[sent:]
 
 
-def _receive(link: Link, messages: list[Message]) -> Iterator[str]:
+def _receive(peer: Peer, transfers: list[Transfer]) -> Iterator[str]:
     header = bytearray(_LABEL_BYTES)
-    for _, label, counterpart, data in messages:
-        yield from _fill(link, label, memoryview(header))
-        if (theirs := header.decode(errors="replace").rstrip()) != counterpart:
-            raise MismatchError(f"this rank is in {label}, but rank {link.peer} is in {theirs}", [link.peer])
-        yield from _fill(link, label, data)
+    for _, label, peers_label, data in transfers:
+        yield from _fill(peer, label, memoryview(header))
+        theirs = header.decode(errors="replace").rstrip()
+        if theirs != peers_label:
+            raise MismatchError(f"this rank is in {label}, but rank {peer.rank} is in {theirs}", [peer.rank])
+        yield from _fill(peer, label, data)
 
 
-def _fill(link: Link, label: str, space: memoryview) -> Iterator[str]:
+def _fill(peer: Peer, label: str, space: memoryview) -> Iterator[str]:
     while space:
         try:
-            received = link.connection.recv_into(space)
+            received = peer.connection.recv_into(space)
         except BlockingIOError:
             yield label
             continue
         except OSError:
             received = 0
         if not received:
-            raise _lost(link, label)
+            raise _lost(peer, label)
         space = space[received:]
 
 
-def _lost(link: Link, label: str) -> PeerLostError:
-    return PeerLostError(f"{label}: rank {link.peer} has ended or closed its communicator", [link.peer])
+def _lost(peer: Peer, label: str) -> PeerLostError:
+    return PeerLostError(f"{label}: rank {peer.rank} has ended or closed its communicator", [peer.rank])

@@ -1,4 +1,4 @@
-"""The engine for CUDA memory: one ncclComm_t."""
+"""The backend for CUDA memory: steps become calls of libnccl."""
 
 import functools
 import time
@@ -7,298 +7,270 @@ from contextlib import AbstractContextManager
 from ctypes import c_size_t, c_void_p
 from typing import Any
 
+from .... import timing
 from ....cluster.deadline import Deadline
 from ....cuda import Gpu
 from ....errors import ArgumentError, CollectiveTimeoutError, Error
 from ....nccl import Config, Library, RedOp, Result, UniqueId, abi
 from ....nccl.settings import switch
-from ...arrays.streams import Streams, current_streams
-from ...fault.flight_recorder import IDLE
-from ...fault.handler import Health
-from ...fault.watchdog import Mark, Watchdog
-from ..base import Aim, Backend, HealthOf, Launch, Work
+from ...arrays.streams import StreamTracker, current_streams
+from ...fault.handler import FaultHandler
+from ...fault.watchdog import Watchdog
+from ...lifecycle import Lifecycle
+from ..base import Backend, Bind, Enqueue, MakeFaultHandler, Work
 from ..steps import BARRIER, Step, as_sends_and_receives
 from . import memory
-from .handle import Handle, in_thread
+from .handle import Handle, run_in_thread
+from .teardown import Teardown
+from .windows import Registrations
 
-# A bare function would cut a Python int to 32 bits. This is the cheapest wrapper that ctypes has.
+# A function without argtypes would cut a Python int to 32 bits. This is the cheapest wrapper that ctypes has.
 _pointer = c_void_p.from_param
 
-_SYMMETRIC = 1
-_NOTICE_SECONDS = 0.2
-_FREEING_SECONDS = 1.0
-
-
-class Registered(c_void_p):
-    """NCCL's handle of registered memory. It may be null, so it is a key by identity."""
-
-    __hash__ = object.__hash__
+_ALIGNMENT = 256  # of the result in a staging buffer
 
 
 class NcclBackend(Backend):
-    name = "nccl"
-    streams: Streams
+    """One ncclComm_t, with its streams, its watchdog and its teardown thread. `join` and `split` make one."""
 
-    def __init__(self, library: Library, gpu: Gpu, handle: Handle, config: Config, health: Health) -> None:
-        super().__init__(health)
-        self.library = library
-        self.gpu = gpu
-        self.device = gpu.index
-        self.reduces_float8 = library.version_code >= abi.FLOAT8_SINCE and gpu.compute_major >= 9
-        self.streams = Streams(gpu)
-        self._handle = handle
+    name = "nccl"
+    streams: StreamTracker
+
+    def __init__(self, handle: Handle, config: Config, faults: FaultHandler, sharing: list[FaultHandler]) -> None:
+        super().__init__(faults)
+        self.handle = handle
+        self.library = handle.library
+        self.gpu = handle.gpu
+        self.device = self.gpu.index
+        self.reduces_float8 = self.library.version_code >= abi.FLOAT8_SINCE and self.gpu.compute_major >= 9
+        self.streams = StreamTracker(self.gpu)
+        self.registrations = Registrations(handle)
         self._config = config  # NCCL keeps pointers to its strings
-        self._kin = [self]  # communicators that share resources also share the flag that stops their kernels
-        self._function: Callable[[str], Callable[..., int]] = functools.cache(library.bare)
-        self._staging: list[tuple[int, int]] = []  # size and address, the largest last
-        self._registered: dict[object, tuple[object, Callable[[], object]]] = {}  # an array, and how to undo it
-        handle.owner = self
-        if health.record:
-            self.watchdog = Watchdog(gpu, health, lambda: self.launching, self._probe)
-        health.when_failed(handle.stop)
+        self._sharing = sharing
+        self._function: Callable[[str], Callable[..., int]] = functools.cache(self.library.bare)
+        self._staging: list[tuple[int, int]] = []  # for `run_on_bytes`: size and address, the largest last
+        self.watchdog = Watchdog(self.gpu, faults, self._poll_from_watchdog) if faults.recorder else None
+        self.teardown = Teardown(handle, faults, self.watchdog, self.registrations, sharing, self._free_resources)
+
+    # Making one
 
     @classmethod
-    def join(cls, library: Library, gpu: Gpu, uid: UniqueId, health: Health, deadline: Deadline) -> "NcclBackend":
-        config = library.config(**health.options.config)
-        handle = Handle(library, gpu, switch("NCCL_COMM_BLOCKING", config.blocking != 0))
+    def join(cls, library: Library, gpu: Gpu, uid: UniqueId, faults: FaultHandler, deadline: Deadline) -> "NcclBackend":
+        """If this raises, the caller closes the lifecycle."""
+        _, rank, world_size = faults.identity
+        config = library.config(**faults.options.config)
+        handle = Handle(library, gpu, switch("NCCL_COMM_BLOCKING", config.blocking != 0), faults.lifecycle)
 
         def create() -> None:
-            code = library.ncclCommInitRankConfig(handle.cell, health.world_size, uid, health.rank, config)
-            handle.settle(code, "init", deadline)
+            code = library.ncclCommInitRankConfig(handle.pointer, world_size, uid, rank, config)
+            handle.check_result(code, "init", deadline)
 
-        with handle.starting():
-            handle.aside(create, deadline, "init")
-            return cls(library, gpu, handle, config, health)._warmed_up(deadline)
+        with handle.aborted_on_error():
+            handle.run_interruptibly(create, "init", deadline)
+            backend = cls(handle, config, faults, sharing=[])
+        backend.warm_up(deadline)
+        return backend
 
-    def split(self, color: int | None, key: int, health_of: HealthOf) -> "NcclBackend | None":
+    def split(
+        self, color: int | None, key: int, lifecycle: Lifecycle, make_faults: MakeFaultHandler
+    ) -> "NcclBackend | None":
         """NCCL can deadlock if it splits with calls outstanding, so `wait` first."""
-        parent, deadline = self._handle, self.health.deadline()
-        handle = Handle(self.library, self.gpu, parent.blocking)
+        parent, deadline = self.handle, self.faults.deadline()
+        handle = Handle(self.library, self.gpu, parent.blocking, lifecycle)
 
         def create() -> None:
-            with handle.used():
-                self.library.ncclCommSplit(
-                    parent.cell, abi.NO_COLOR if color is None else color, key, handle.cell, None
-                )
-                parent.settle(Result.ncclInProgress, "split", deadline)  # nonblocking, it reports success too early
+            with handle.in_use():
+                nccl_color = abi.NO_COLOR if color is None else color
+                self.library.ncclCommSplit(parent.pointer, nccl_color, key, handle.pointer, None)
+                parent.check_result(Result.ncclInProgress, "split", deadline)  # nonblocking, it says "done" too early
 
-        with handle.starting():
-            parent.aside(create, deadline, "split")
+        with handle.aborted_on_error():
+            parent.run_interruptibly(create, "split", deadline)
             if color is None:
-                handle.release()
+                handle.note_freed()  # NCCL has made nothing
                 return None
-            health = health_of(handle.ask("ncclCommUserRank"), handle.ask("ncclCommCount"))
-            child = NcclBackend(self.library, self.gpu, handle, self._config, health)
-            if switch("NCCL_COMM_SPLIT_SHARE_RESOURCES", self._config.splitShare == 1):
-                child._kin = self._kin
-                self._kin.append(child)
-            return child._warmed_up(deadline)
+            faults = make_faults(handle.query("ncclCommUserRank"), handle.query("ncclCommCount"))
+            shares = switch("NCCL_COMM_SPLIT_SHARE_RESOURCES", self._config.splitShare == 1)
+            child = NcclBackend(handle, self._config, faults, sharing=self._sharing if shares else [])
+        child.warm_up(deadline)
+        return child
 
-    def _warmed_up(self, deadline: Deadline) -> "NcclBackend":
+    def warm_up(self, deadline: Deadline) -> None:
         """All-reduce one float32, which is what a vLLM peer expects."""
         self.run_on_bytes(BARRIER, bytes(4), 4, deadline)
-        return self
 
     # Launching
 
-    def _adapt(self, steps: list[Step]) -> list[Step]:
-        """The steps as this version of NCCL and this GPU can run them."""
+    def compile(self, steps: list[Step]) -> Bind:
+        binds = self.compile_each(steps)
+        if len(binds) == 1:
+            return binds[0]
+        return lambda src, dst, stream: functools.partial(self._in_group, [bind(src, dst, stream) for bind in binds])
+
+    def compile_each(self, steps: list[Step]) -> list[Bind]:
+        """One for each C call that this version of NCCL and this GPU need for the steps."""
         adapted = []
         for step in steps:
             if step.dtype in abi.FLOAT8:
-                if not self.reduces_float8:
-                    raise ArgumentError(
-                        f"reducing {step.dtype.name} needs NCCL {abi.version_text(abi.FLOAT8_SINCE)} and compute "
-                        f"capability 9.0, or later; this is NCCL {self.library.version} on {self.gpu.name}"
-                    )
+                self._require_float8(step)
                 if self.world_size == 1:  # NCCL has no float8 kernel for the average of one rank
                     step = step._replace(op=RedOp.sum)
             if abi.SIGNATURES["nccl" + step.name].since > self.library.version_code:
                 adapted += as_sends_and_receives(step, self.rank, self.world_size)
             else:
                 adapted.append(step)
-        return adapted
+        return [self._compile_step(step) for step in adapted]
 
-    def _aim(self, step: Step) -> Aim:
-        name, count, dtype, op, peer, src_at, dst_at = step
-        numbers = (int(value) for value in (dtype, op, peer) if value is not None)
+    def _require_float8(self, step: Step) -> None:
+        if not self.reduces_float8:
+            raise ArgumentError(
+                f"reducing {step.dtype.name} needs NCCL {abi.version_text(abi.FLOAT8_SINCE)} and compute "
+                f"capability 9.0, or later; this is NCCL {self.library.version} on {self.gpu.name}"
+            )
+
+    def _compile_step(self, step: Step) -> Bind:
+        """Convert the C arguments ahead of time, so that a launch is one call of a `functools.partial`."""
+        name, count, dtype, op, peer, src_offset, dst_offset = step
         function, partial = self._function("nccl" + name), functools.partial
-        rest = c_size_t.from_param(count), *numbers, _pointer(self._handle.cell.value)
+        numbers = [int(value) for value in (dtype, op, peer) if value is not None]
+        rest = c_size_t.from_param(count), *numbers, _pointer(self.handle.pointer.value)
         if name == "Send":
-            return lambda src, _, on: partial(function, _pointer(src + src_at), *rest, _pointer(on))
+            return lambda src, _, stream: partial(function, _pointer(src + src_offset), *rest, _pointer(stream))
         if name == "Recv":
-            return lambda _, dst, on: partial(function, _pointer(dst + dst_at), *rest, _pointer(on))
-        return lambda src, dst, on: partial(
-            function, _pointer(src + src_at), _pointer(dst + dst_at), *rest, _pointer(on)
+            return lambda _, dst, stream: partial(function, _pointer(dst + dst_offset), *rest, _pointer(stream))
+        return lambda src, dst, stream: partial(
+            function, _pointer(src + src_offset), _pointer(dst + dst_offset), *rest, _pointer(stream)
         )
 
-    def compile(self, steps: list[Step]) -> Aim:
-        aims = [self._aim(step) for step in self._adapt(steps)]
-        if len(aims) == 1:
-            return aims[0]
-        return lambda *where: functools.partial(self._grouped, [aim(*where) for aim in aims])
+    def launch_together(self, batch: Sequence[tuple[Backend, Work]]) -> int:
+        enqueues = []
+        for backend, work in batch:
+            assert isinstance(backend, NcclBackend)
+            enqueues += [bind(work.src, work.dst, work.stream) for bind in backend.compile_each(work.steps)]
+        return self._in_group(enqueues)
 
-    def _launches(self, work: Work) -> list[Launch]:
-        return [self._aim(step)(work.src, work.dst, work.stream) for step in self._adapt(work.steps)]
-
-    def _grouped(self, launches: list[Launch]) -> int:
+    def _in_group(self, enqueues: list[Enqueue]) -> int:
         self._function("ncclGroupStart")()
         try:
-            for launch in launches:
-                if (code := launch()) not in (0, Result.ncclInProgress):
+            for enqueue in enqueues:
+                code = enqueue()
+                if code not in (Result.ncclSuccess, Result.ncclInProgress):
                     return code  # NCCL now drops the whole group
         finally:
-            code = self._function("ncclGroupEnd")()
-        return code
+            group_code = self._function("ncclGroupEnd")()
+        return group_code
 
-    @classmethod
-    def launch_together(cls, batch: Sequence[Work]) -> int:
-        first: NcclBackend = batch[0].engine
-        return first._grouped([launch for work in batch for launch in work.engine._launches(work)])
-
-    def settle(self, code: int, doing: str) -> None:
-        self._handle.settle(code, doing, self.health.deadline())
+    def check_result(self, code: int, op_name: str) -> None:
+        self.handle.check_result(code, op_name, self.faults.deadline())
 
     def has_lasting_error(self) -> bool:
         # A nonblocking communicator keeps any call's error, and returns it from all later ones.
         try:
-            self._require_healthy()
+            self.handle.poll_async_error()
         except Error:
             return True
         return False
 
     def connections(self, steps: list[Step]) -> frozenset[Hashable]:
         # NCCL connects each peer, and each algorithm, on first use. Which algorithm depends on the size.
-        return frozenset(
-            (step.name, step.peer)
-            if step.name in ("Send", "Recv")
-            else step._replace(count=step.count.bit_length(), src=0, dst=0)
-            for step in steps
-        )
+        needed: set[Hashable] = set()
+        for step in steps:
+            if step.name in ("Send", "Recv"):
+                needed.add((step.name, step.peer))
+            else:
+                needed.add(step._replace(count=step.count.bit_length(), src=0, dst=0))
+        return frozenset(needed)
 
-    def connect(self, launch: Callable[[], None], doing: str, deadline: Deadline) -> None:
-        self._handle.aside(launch, deadline, doing)
-        self._require_healthy()  # a stopped call may report success
+    def run_interruptibly(self, function: Callable[[], object], op_name: str, deadline: Deadline) -> None:
+        self.handle.run_interruptibly(function, op_name, deadline)
+        self.handle.poll_async_error()  # a stopped call may report success
 
-    def used(self) -> AbstractContextManager[None]:
-        return self._handle.used()
-
-    def insist(self, mark: Mark) -> None:
-        self.gpu.insist(mark)
+    def in_use(self) -> AbstractContextManager[None]:
+        return self.handle.in_use()
 
     # Waiting
 
+    def wait(self, deadline: Deadline) -> None:
+        with self.handle.in_use():
+            for stream in current_streams(self.device):
+                self.streams.note_current(stream)
+            self._wait_for_streams(deadline)
+
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
-        stream, gap = self.streams.own.ptr, -len(data) % 256 + len(data)
-        with self._handle.used(), self.gpu.entered():
-            if not self._staging or self._staging[-1][0] < gap + nbytes:
-                # Outgrown memory stays until close: freeing it would wait for the whole GPU.
-                size = max(1 << 16, 2 * (gap + nbytes))
-                self._staging.append((size, self.gpu.allocate(size)))
-            start, doing = self._staging[-1][1], "nccl" + step.name
+        stream, op_name = self.streams.own.ptr, "nccl" + step.name
+        result_offset = len(data) + -len(data) % _ALIGNMENT
+        with self.handle.in_use(), self.gpu.entered():
+            src = self._staging_buffer(result_offset + nbytes)
+            dst = src + result_offset
 
             def launch() -> None:
-                self.gpu.upload(start, data, stream)
-                self._handle.settle(self._aim(step)(start, start + gap, stream)(), doing, deadline)
+                self.gpu.upload(src, data, stream)
+                enqueue = self._compile_step(step)(src, dst, stream)
+                self.handle.check_result(enqueue(), op_name, deadline)
 
-            if (connections := self.connections([step])) <= self.connected:
+            connections = self.connections([step])
+            if connections <= self.connected:
                 launch()
             else:
-                self.connect(launch, doing, deadline)
+                self.run_interruptibly(launch, op_name, deadline)
                 self.connected |= connections
-            self._finish(deadline)
-            return self.gpu.download(start + gap, nbytes, stream)
+            self._wait_for_streams(deadline)
+            return self.gpu.download(dst, nbytes, stream)
 
-    def wait(self, deadline: Deadline) -> None:
-        with self._handle.used():
-            for handle in current_streams(self.device):
-                self.streams.note_current(handle)
-            self._finish(deadline)
+    def _staging_buffer(self, nbytes: int) -> int:
+        if not self._staging or self._staging[-1][0] < nbytes:
+            # An outgrown buffer stays until the end: freeing it would wait for the whole GPU.
+            size = max(1 << 16, 2 * nbytes)
+            self._staging.append((size, self.gpu.allocate(size)))
+        return self._staging[-1][1]
 
-    def _finish(self, deadline: Deadline) -> None:
+    def _wait_for_streams(self, deadline: Deadline) -> None:
         """Poll, since a wait inside CUDA would heed neither the deadline, nor NCCL's errors, nor Ctrl-C."""
         self.streams.keep(self.streams.own.ptr, None)
         self.streams.sweep()
         began = time.monotonic()
-        while not self.streams.finished():
-            self._require_healthy()
+        while not self.streams.release_finished():
+            self.handle.poll_async_error()
             if deadline.passed:
                 raise CollectiveTimeoutError(f"the communicator's streams did not finish within {deadline}")
-            if (waited := time.monotonic() - began) > 0.02:
+            waited = time.monotonic() - began
+            if waited > 0.02:  # spin through a short wait, and lengthen a long one by half a percent at most
                 time.sleep(min(waited / 200, 0.005))
-        self._require_healthy()  # a stopped kernel finishes like any other
+        self.handle.poll_async_error()  # a stopped kernel finishes like any other
         if self.watchdog:
-            self.watchdog.forget()
+            self.watchdog.end_all_spans()
 
-    def _require_healthy(self) -> None:
-        self.library.check(self._handle.ask("ncclCommGetAsyncError"), "while waiting for the GPU")
-
-    def _probe(self) -> None:
-        if self._handle.blocking:  # a nonblocking communicator may be asked only by the thread that calls it
-            self._require_healthy()
+    def _poll_from_watchdog(self) -> None:
+        if self.handle.blocking:  # a nonblocking communicator may be asked only by the thread that calls it
+            self.handle.poll_async_error()
 
     # Memory
 
     def empty(self, shape: object, dtype: object) -> Any:
-        self.tidy()
-        return memory.empty(shape, dtype, (self.library, self.gpu))
+        self.free_dropped_memory()
+        return memory.empty(self.library, self.gpu, shape, dtype)
 
-    def tidy(self) -> None:
+    def free_dropped_memory(self) -> None:
         if memory.any_dropped(self.gpu):
-            in_thread(self.gpu, lambda: memory.free_dropped(self.gpu), Deadline(_FREEING_SECONDS))
+            run_in_thread(self.gpu, lambda: memory.free_dropped(self.gpu), Deadline(timing.FREE_MEMORY_WAIT))
 
     def require_registration(self, symmetric: bool) -> None:
-        function = "ncclCommWindowRegister" if symmetric else "ncclCommRegister"
-        self.library.require(abi.SIGNATURES[function].since, "a window" if symmetric else "it", ArgumentError)
+        self.registrations.require_support(symmetric)
 
     def register(self, array: object, address: int, nbytes: int, symmetric: bool) -> object:
-        library, handle, cell, deadline = self.library, self._handle, Registered(), self.health.deadline()
-        undo = library.ncclCommWindowDeregister if symmetric else library.ncclCommDeregister
-        self._registered[cell] = array, lambda: cell and undo(handle.cell, cell)
-
-        def register() -> None:
-            if symmetric:
-                library.ncclCommWindowRegister(handle.cell, address, nbytes, cell, _SYMMETRIC)
-                handle.settle(Result.ncclInProgress, "register", deadline)
-            else:
-                library.ncclCommRegister(handle.cell, address, nbytes, cell)
-
-        self.connect(register, "register", deadline)
-        return cell
+        return self.registrations.register(array, address, nbytes, symmetric, self.faults.deadline())
 
     def deregister(self, key: object) -> None:
-        self._handle.aside(self._registered[key][1], self.health.deadline(), "close")
-        del self._registered[key]
+        self.registrations.deregister(key, self.faults.deadline())
 
-    # Ending. The handle calls the last three from its own thread.
+    # Ending
 
-    def close(self, *, abort: bool) -> None:
-        if abort:
-            self._handle.stop()
-        elif self.watchdog:
-            self.watchdog.stop()
-        self._kin.remove(self)
-        self._handle.release()
+    def wait_until_freed(self, deadline: Deadline) -> None:
+        self.teardown.wait_until_freed(deadline)
 
-    def await_freed(self, deadline: Deadline) -> None:
-        deadline.wait(self._handle.freed)
-
-    def before_stop(self) -> None:
-        for other in set(self._kin) - {self}:
-            other.health.fail(Error("a communicator that shares its resources (splitShare) has failed or was aborted"))
-        # A kernel that is stopped may send garbage as it ends, so the other ranks must have heard by then.
-        self.health.await_notice()
-        time.sleep(_NOTICE_SECONDS)
-        if self.watchdog:
-            self.watchdog.stop()
-        self.spoilt = self.spoilt or self.watchdog is None or self.watchdog.activity() != IDLE
-
-    def before_destroy(self) -> None:
-        for _, undo in self._registered.values():
-            undo()
-
-    def after_free(self) -> None:
-        self._registered.clear()
+    def _free_resources(self) -> None:
+        """In the teardown thread, once the ncclComm_t is gone."""
+        self.registrations.release_arrays()
         for _, address in self._staging:
             self.gpu.free(address)
         if self.watchdog:

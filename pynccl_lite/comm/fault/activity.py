@@ -1,0 +1,43 @@
+"""What a rank is doing with a communicator right now. It tells a rank that is held up from one that holds others up."""
+
+from dataclasses import dataclass
+
+from .flight_recorder import IDLE, QUEUED, WAITING, Entry
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    """One or more calls in a row on one stream, between two CUDA events. The watchdog times it."""
+
+    first_call: Entry
+    stream: int
+    keep_alive: object  # what keeps the stream from being destroyed
+    events: tuple[int, int] | None  # start and end; None in a capture, where only the call itself can block
+    shared: bool  # whether later calls may join it
+    opened_at: float
+    running_since: float | None = None  # None while the stream has not reached its start
+    sealed: bool = False  # whether no call will record its end again
+    held_by: Entry | None = None  # the call that was being launched at the first look, and so still might
+
+
+class Activity:
+    """The calling thread sets the two flags, and the watchdog keeps the spans. Other threads only read."""
+
+    def __init__(self) -> None:
+        self.launching = False  # a thread is handing a call to the backend, which must not be freed under it
+        self.waiting = False  # a thread is in a call that waits, such as `barrier`
+        self.spans: dict[Span, None] = {}  # those unfinished on the GPU, oldest first
+
+    def on_gpu(self) -> str:
+        """WAITING if a call is running there, QUEUED if calls only stand behind other work, and else IDLE."""
+        spans = list(self.spans)
+        if any(span.running_since or not span.sealed for span in spans):
+            return WAITING
+        return QUEUED if spans else IDLE
+
+    def overall(self) -> str:
+        """Like `on_gpu`, but a thread inside a call counts too."""
+        on_gpu = self.on_gpu()
+        if on_gpu == IDLE and (self.launching or self.waiting):
+            return WAITING
+        return on_gpu

@@ -1,0 +1,149 @@
+"""What is remembered of earlier calls.
+
+The checks of a call depend only on its options and its arrays' layouts, and give a `CompiledOp`. With the arrays'
+addresses, which allocators hand out again and again, that becomes a `BoundOp`.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import ArgumentError
+from ..arrays.device import HOST
+from ..arrays.layout import ArrayLibrary, ExchangeProtocol, Layout, Shape, checked_buffer, may_be_lazy, read_argument
+from ..backends.base import Backend, Bind, Enqueue
+from . import plans
+from .plans import OpPlan, Planner, World
+
+_CAPACITY = 4096
+
+
+@dataclass(slots=True)
+class CompiledOp:
+    """A plan, made ready for one backend. It serves all calls with the same options and layouts."""
+
+    name: str
+    plan: OpPlan
+    bind: Bind
+    record: Iterator[None] | None  # each `next` enters one call in the flight recorder; None with watch=False
+    libraries: tuple[ArrayLibrary, ...]  # of x and of the result, where there is one
+    current_stream: Callable[[], int]  # of the first of those, in the calling thread
+    result_shape: Shape | None  # if each call allocates its result
+    returns: bool
+    nbytes: int  # read and written
+    may_be_lazy: bool  # whether torch's flags for conjugation and negation, which the cache key lacks, may be set
+    needs_preparing: bool  # it allocates its result, or may be lazy
+    needs_group: bool  # it sends to this very rank, or receives from it
+    simple: bool  # its arrays are of one library that we know, so their current stream is all there is to think about
+    connections: frozenset[Hashable]  # that the backend makes on first use
+    ready: bool  # for the fast path: it is simple, and its connections are made
+
+
+class BoundOp:
+    """A compiled op at two addresses that may be used together, with its C call for the stream that it last took."""
+
+    __slots__ = ("dst", "enqueue", "op", "src", "stream")
+    enqueue: Enqueue
+
+    def __init__(self, op: CompiledOp, src: int, dst: int) -> None:
+        self.op = op
+        self.src = src
+        self.dst = dst
+        self.stream = -1  # none yet
+
+    def bind_stream(self, stream: int) -> Enqueue:
+        self.enqueue = self.op.bind(self.src, self.dst, stream)
+        self.stream = stream
+        return self.enqueue
+
+
+class OpCache:
+    """One communicator's compiled and bound ops. A table that is full is emptied."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._compiled: dict[Hashable, CompiledOp] = {}
+        self.bound: dict[Hashable, BoundOp] = {}  # by the key that `Dispatcher.run` makes
+
+    def check_and_add(self, key: Hashable, planner: Planner, x: Any, out: Any, options: object) -> BoundOp:
+        """For a call that is not in `bound`. Raises ArgumentError if it is wrong. A key of None is not added."""
+        cacheable = _is_constant(options)
+        try:
+            src, x_layout = read_argument("x", x)
+            dst, out_layout = (src, None) if out is None else read_argument("out", out)
+            layout_key = planner, options, x_layout, out_layout
+            op = self._compiled.get(layout_key) if cacheable else None
+            if op is None:
+                op = _compile(self._backend, planner, x_layout, out_layout, options)
+                if cacheable:
+                    _add(self._compiled, layout_key, op)
+        except ArgumentError as error:
+            raise type(error)(f"{planner.__name__}: {error}") from None
+        if out is not None:
+            _check_overlap(op, dst - src)
+        bound = BoundOp(op, src, dst)
+        if cacheable and key is not None:
+            _add(self.bound, key, bound)
+        return bound
+
+
+def _compile(backend: Backend, planner: Planner, x: Layout | None, out: Layout | None, options: object) -> CompiledOp:
+    source = checked_buffer("x", x, backend.device)
+    target = checked_buffer("out", out, backend.device)
+    if source is None and planner is not plans.scatter:
+        raise ArgumentError("x is None, expected an array")
+    plan = planner(World(backend.rank, backend.world_size), source, target, options)
+
+    result_shape = plan.result_shape if target is None else None
+    written = target or source
+    if plan.writes and result_shape is None and written and not written.writable:
+        raise ArgumentError(f"{written.name} is read-only, expected an array that the result can be written to")
+
+    result = target if result_shape is None else source  # a new result is of x's library
+    libraries = tuple(buffer.library for buffer in (source, result) if buffer)
+    one_known_library = len(set(libraries)) == 1 and not isinstance(libraries[0], ExchangeProtocol)
+    needs_group = planner in (plans.send, plans.recv) and plan.steps[0].peer == backend.rank
+    simple = (backend.device == HOST or one_known_library) and not needs_group
+    connections = backend.connections(plan.steps)
+    lazy = any(may_be_lazy(buffer) for buffer in (source, target) if buffer)
+    recorder = backend.faults.recorder
+    return CompiledOp(
+        name=planner.__name__,
+        plan=plan,
+        bind=backend.compile(plan.steps),
+        record=recorder.writer(plan.info) if recorder else None,
+        libraries=libraries,
+        current_stream=libraries[0].stream_reader(backend.device),
+        result_shape=result_shape,
+        returns=plan.returns,
+        nbytes=plan.reads + plan.writes,
+        may_be_lazy=lazy,
+        needs_preparing=lazy or result_shape is not None,
+        needs_group=needs_group,
+        simple=simple,
+        connections=connections,
+        ready=simple and connections <= backend.connected,
+    )
+
+
+def _check_overlap(op: CompiledOp, distance: int) -> None:
+    """`out` starts `distance` bytes after x. They may overlap only as NCCL's in-place form of the op has it."""
+    plan = op.plan
+    if plan.reads and plan.writes and -plan.writes < distance < plan.reads and distance != plan.in_place:
+        allowed = "" if plan.in_place is None else f", or {plan.in_place} bytes from it (in place)"
+        raise ArgumentError(
+            f"{op.name}: out overlaps x, starting {distance} bytes from its start; expected it to lie apart{allowed}"
+        )
+
+
+def _add(table: dict[Hashable, Any], key: Hashable, value: object) -> None:
+    if len(table) >= _CAPACITY:
+        table.clear()
+    table[key] = value
+
+
+def _is_constant(options: object) -> bool:
+    """Whether the options can be a key: not, say, a root in a tensor, which may hold another number later."""
+    if isinstance(options, tuple):
+        return all(map(_is_constant, options))
+    return options is None or isinstance(options, (int, str))
