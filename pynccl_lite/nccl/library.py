@@ -16,6 +16,18 @@ class Library:
     """libnccl's functions as attributes, under their C names and with their C arguments.
 
     A function is bound on first use. It raises `NcclError` unless its result is success or "in progress".
+
+    Args:
+        path: The file to load. By default it is PYNCCL_LITE_NCCL_PATH, else a copy that is already loaded, else the
+            pip wheel's, else the system's.
+
+    Attributes:
+        path: The file that was loaded.
+        version: Its version as text, such as "2.28.9".
+        version_code: Its version as NCCL's number, such as 22809.
+
+    Raises:
+        Error: The library is not found, does not load, is not libnccl, or is older than 2.18.1.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -34,20 +46,39 @@ class Library:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in abi.SIGNATURES:
             raise AttributeError(f"{name} is not a known NCCL function")
+        signature = abi.SIGNATURES[name]
         function = self.bare(name)
-        _, function.argtypes, function.restype = abi.SIGNATURES[name]
-        if function.restype is ctypes.c_int:
+        function.argtypes = signature.arguments
+        function.restype = signature.result
+        if signature.result is ctypes.c_int:
             function.errcheck = lambda code, *_: self.check(code, name)
-        setattr(self, name, function)
+        setattr(self, name, function)  # later uses find it there, and skip this method
         return function  # type: ignore[no-any-return]
 
     def has(self, name: str) -> bool:
+        """Tell whether the loaded version has a function.
+
+        Args:
+            name: The function's C name.
+
+        Returns:
+            True if the library exports it.
+        """
         return hasattr(self._dll, name)
 
     def bare(self, name: str) -> Any:
-        """The function with no conversion of arguments and no check of its result: half the cost a call.
+        """Get a function that neither converts its arguments nor checks its result, which halves the cost of a call.
 
-        It passes a Python int as 32 bits, so the caller must wrap every pointer and count.
+        It passes a Python int as 32 bits, so the caller must wrap every pointer and count in a ctypes type.
+
+        Args:
+            name: The function's C name.
+
+        Returns:
+            A new ctypes function.
+
+        Raises:
+            Error: The loaded version lacks the function. The message names the version needed.
         """
         if not self.has(name):
             self.require(abi.SIGNATURES[name].since, name)
@@ -55,32 +86,72 @@ class Library:
         return self._dll[name]
 
     def require(self, since: int, feature: str, error: type[Error] = Error) -> None:
+        """Refuse a feature that the loaded version is too old for.
+
+        Args:
+            since: The first version that has the feature, as a number such as 22703.
+            feature: Its name, for the message.
+            error: The class of the exception to raise.
+
+        Raises:
+            Error: The loaded version is older than `since`.
+        """
         if self.version_code < since:
             raise error(f"{feature} needs NCCL {version_text(since)} or later; {self.path} is {self.version}")
 
-    def check(self, code: int, doing: str) -> int:
+    def check(self, code: int, op_name: str) -> int:
+        """Turn a failed call's result into an exception.
+
+        Args:
+            code: The ncclResult_t that a function returned.
+            op_name: What was called. The message begins with it.
+
+        Returns:
+            `code`, which is then success or "in progress".
+
+        Raises:
+            NcclError: For any other code, with NCCL's last warning, and the likely cause and fix where they are known.
+        """
         if code in (Result.ncclSuccess, Result.ncclInProgress):
             return code
         name = Result(code).name if 0 <= code < len(Result) else "unknown result"
         meaning = self.ncclGetErrorString(code).decode()
         warning = (self.ncclGetLastError(None) or b"").decode(errors="replace").strip()
-        message = f"{doing}: {name} ({code}): {meaning}" + (f"\nNCCL's last warning: {warning}" if warning else "")
-        if (rule := advise(message)) is None:
+        message = f"{op_name}: {name} ({code}): {meaning}"
+        if warning:
+            message += f"\nNCCL's last warning: {warning}"
+        rule = advise(message)
+        if rule is None:
             raise NcclError(message, code, name, warning)
-        doubt = ", unless that warning is from an earlier call" if warning else ""
-        message += f"\nLikely cause{doubt}: {rule.cause}. {rule.summary}\nFix: {rule.fix}"
+        caveat = ", unless that warning is from an earlier call" if warning else ""
+        message += f"\nLikely cause{caveat}: {rule.cause}. {rule.summary}\nFix: {rule.fix}"
         raise NcclError(message, code, name, warning, rule.cause, rule.fix)
 
     def unique_id(self) -> bytes:
-        """An id for one new communicator. This process must live until all its ranks have joined."""
-        made = abi.UniqueId()
-        self.ncclGetUniqueId(made)
-        return bytes(made)
+        """Make the id of one new communicator. This process must live until all its ranks have joined.
+
+        Returns:
+            The 128 bytes of an ncclUniqueId.
+
+        Raises:
+            NcclError: NCCL cannot listen for the ranks.
+        """
+        uid = abi.UniqueId()
+        self.ncclGetUniqueId(uid)
+        return bytes(uid)
 
     def config(self, **options: int | str) -> abi.Config:
-        """An ncclConfig_t with these fields set. Keep it as long as the communicator, which uses its strings.
+        """Make an ncclConfig_t. Keep it as long as the communicator, which goes on using its strings.
 
-        A field that this version lacks is refused, because NCCL would drop it without a word.
+        Args:
+            **options: The fields to set, under their C names, such as `maxCTAs=8`.
+
+        Returns:
+            The structure, with all other fields unset.
+
+        Raises:
+            ArgumentError: A field is unknown, has the wrong type, or is newer than the loaded version, which would
+                silently ignore it.
         """
         config = abi.Config()
         for name, value in options.items():

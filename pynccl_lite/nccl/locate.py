@@ -12,13 +12,21 @@ SONAME = "libnccl.so.2"
 
 
 def open_library(path: str | os.PathLike[str] | None) -> tuple[ctypes.CDLL, str]:
-    """Load the first libnccl that is named or found, and return it with its path.
+    """Load the first libnccl that is named or found.
 
     A copy that is already loaded comes before the wheel, so that torch and we share one NCCL.
-    One that is named or found but does not load is an error: the next may be another version.
+
+    Args:
+        path: The file to load, or None to search.
+
+    Returns:
+        The library, and its path.
+
+    Raises:
+        Error: None is found, or the first does not load. The search stops there, as the next may be another version.
     """
     for origin, candidate in (
-        ("the path given", path and os.fspath(path)),
+        ("the path given", os.fspath(path) if path else None),
         (PATH_VARIABLE, os.environ.get(PATH_VARIABLE)),
         ("the copy already loaded", _loaded_copy()),
         ("the pip wheel", next(iter(wheel_copies()), None)),
@@ -43,10 +51,13 @@ def open_library(path: str | os.PathLike[str] | None) -> tuple[ctypes.CDLL, str]
 
 
 def wheel_copies() -> list[str]:
-    return list(filter(os.path.isfile, (os.path.join(folder, "nvidia", "nccl", "lib", SONAME) for folder in sys.path)))
+    """Return the path of each libnccl that a pip wheel has installed, in the order of sys.path."""
+    paths = [os.path.join(folder, "nvidia", "nccl", "lib", SONAME) for folder in sys.path]
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _loaded_copy() -> str | None:
+    """The path of a libnccl that this process has mapped already, such as torch's."""
     try:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             match = re.search(r" (/(?:.*/)?libnccl\.so[.\d]*)$", maps.read(), re.MULTILINE)

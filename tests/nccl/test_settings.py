@@ -14,4 +14,4 @@ from pynccl_lite.nccl.settings import switch
 def test_a_switch_is_read_as_strtoll_reads_it(monkeypatch, texts, expected):
     for text in texts:
         monkeypatch.setenv("NCCL_COMM_BLOCKING", text)
-        assert [switch("NCCL_COMM_BLOCKING", otherwise) for otherwise in (False, True)] == expected, text
+        assert [switch("NCCL_COMM_BLOCKING", default) for default in (False, True)] == expected, text
