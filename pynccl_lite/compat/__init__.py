@@ -1,6 +1,7 @@
 """Other projects' pynccl APIs, over our communicator: `aphrodite`, `vllm` and `sglang`.
 
-The three differ in ways that no argument shows, such as whether `all_reduce` works in place, so each has its own class.
+The same call means different things in the three: `all_reduce(x)`, for one, works in place or does not. So each has
+its own class.
 """
 
 import importlib

@@ -1,180 +1,336 @@
-"""`NCCLLibrary` and its C types. One class has the functions of all three dialects, which agree on them."""
+"""`NCCLLibrary`. One class has the functions of all three projects, which agree wherever they overlap."""
 
 import ctypes
 import os
 from typing import Any
 
-from ..comm.ops.reductions import reduce_op_name
-from ..errors import ArgumentError
-from ..nccl import Config, DataType, Library, RedOp, UniqueId, abi
+from ..nccl import Config, Library, UniqueId
+from .c_types import buffer_type, ncclComm_t, ncclUniqueId, ncclWindow_t
 
-ncclComm_t = ncclWindow_t = cudaStream_t = buffer_type = ctypes.c_void_p
 Pointer = ctypes.c_void_p | int | None
 
 
-class ncclUniqueId(ctypes.Structure):
-    _fields_ = (("internal", ctypes.c_byte * abi.UNIQUE_ID_BYTES),)  # signed, as callers expect
+class _PrefixedLibrary(Library):
+    """A `Library` whose messages begin with "NCCL error:", as those projects' do."""
 
-
-class ncclConfig_t(Config):
-    @classmethod
-    def create(cls) -> "ncclConfig_t":
-        return cls()
-
-
-class ncclDataTypeEnum:
-    ncclInt8 = ncclChar = DataType.int8
-    ncclUint8 = DataType.uint8
-    ncclInt32 = ncclInt = DataType.int32
-    ncclUint32 = DataType.uint32
-    ncclInt64 = DataType.int64
-    ncclUint64 = DataType.uint64
-    ncclFloat16 = ncclHalf = DataType.float16
-    ncclFloat32 = ncclFloat = DataType.float32
-    ncclFloat64 = ncclDouble = DataType.float64
-    ncclBfloat16 = DataType.bfloat16
-    ncclFloat8e4m3 = DataType.float8_e4m3fn
-    ncclFloat8e5m2 = DataType.float8_e5m2
-
-    @staticmethod
-    def try_from_torch(dtype: object) -> int | None:
-        return DataType.__members__.get(str(dtype).removeprefix("torch."))
-
-    @classmethod
-    def supports_torch_dtype(cls, dtype: object) -> bool:
-        return cls.try_from_torch(dtype) is not None
-
-    @classmethod
-    def from_torch(cls, dtype: object) -> int:
-        if (code := cls.try_from_torch(dtype)) is None:
-            raise ArgumentError(f"dtype is {dtype}, expected one that NCCL has: {', '.join(DataType.__members__)}")
-        return code
-
-
-class ncclRedOpTypeEnum:
-    ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg = RedOp
-
-    @staticmethod
-    def from_torch(op: object) -> int:
-        if not isinstance(name := reduce_op_name(op), str) or name not in RedOp.__members__:
-            raise ArgumentError(f"op is {op!r}, expected ReduceOp.SUM, PRODUCT, MAX, MIN or AVG")
-        return RedOp[name]
-
-
-class _Library(Library):
-    def check(self, code: int, doing: str) -> int:
-        return super().check(code, f"NCCL error: {doing}")
+    def check(self, code: int, op_name: str) -> int:
+        return super().check(code, f"NCCL error: {op_name}")
 
 
 class NCCLLibrary:
-    """libnccl's functions, bare: they have none of a communicator's checks and deadlines."""
+    """libnccl's functions, with none of a communicator's checks and deadlines.
 
-    path_variable: str  # names the library where `so_file` does not
+    A method raises `NcclError`, which is a RuntimeError, if its function fails, and `Error` if the loaded version
+    lacks the function. A pointer, communicator or stream is a `ctypes.c_void_p` or an int.
+    """
+
+    path_variable: str  # the environment variable that names the library, which each project's subclass sets
 
     def __init__(self, so_file: str | None = None) -> None:
-        self._c = _Library(so_file or os.environ.get(self.path_variable))
+        """Load libnccl.
+
+        Args:
+            so_file: The file. By default, the one that `path_variable` names, else the one that `nccl.Library` finds.
+
+        Raises:
+            Error: The library is not found, does not load, or is too old.
+        """
+        self._lib = _PrefixedLibrary(so_file or os.environ.get(self.path_variable))
 
     def has_symbol(self, name: str) -> bool:
-        return self._c.has(name)
+        """Tell whether the loaded version has a function.
+
+        Args:
+            name: The function's C name.
+
+        Returns:
+            True if the library exports it.
+        """
+        return self._lib.has(name)
 
     def NCCL_CHECK(self, result: int | ctypes.c_int) -> None:
-        self._c.check(result if isinstance(result, int) else result.value, "a call")
+        """Turn a failed call's result into an exception.
+
+        Args:
+            result: An ncclResult_t.
+
+        Raises:
+            NcclError: It is neither success nor "in progress".
+        """
+        self._lib.check(result if isinstance(result, int) else result.value, "a call")
 
     def ncclGetErrorString(self, result: int | ctypes.c_int) -> str:
-        return str(self._c.ncclGetErrorString(result).decode())
+        """Describe a result.
+
+        Args:
+            result: An ncclResult_t.
+
+        Returns:
+            NCCL's words for it.
+        """
+        return str(self._lib.ncclGetErrorString(result).decode())
 
     def ncclGetLastError(self) -> str | None:
-        return (self._c.ncclGetLastError(None) or b"").decode(errors="replace") or None
+        """Return the last warning that NCCL logged, or None."""
+        warning: bytes | None = self._lib.ncclGetLastError(None)
+        return warning.decode(errors="replace") if warning else None
 
     def ncclGetRawVersion(self) -> int:
-        return self._c.version_code
+        """Return the version as a number, such as 22809."""
+        return self._lib.version_code
 
     def ncclGetVersion(self) -> str:
-        return self._c.version
+        """Return the version as text, such as "2.28.9"."""
+        return self._lib.version
 
     # Communicators
 
     def ncclGetUniqueId(self) -> ncclUniqueId:
-        return self.unique_id_from_bytes(self._c.unique_id())
+        """Return the id of one new communicator, for this rank to hand to the others."""
+        return self.unique_id_from_bytes(self._lib.unique_id())
 
     def unique_id_from_bytes(self, data: bytes) -> ncclUniqueId:
+        """Rebuild an id that has travelled as bytes.
+
+        Args:
+            data: Its 128 bytes.
+
+        Returns:
+            A new structure.
+
+        Raises:
+            ArgumentError: `data` is not 128 bytes.
+        """
         return ncclUniqueId.from_buffer_copy(UniqueId.from_bytes(data))
 
     def ncclCommInitRank(self, world_size: int, unique_id: ncclUniqueId, rank: int) -> ctypes.c_void_p:
-        self._c.ncclCommInitRank(comm := ncclComm_t(), world_size, UniqueId.from_buffer_copy(unique_id), rank)
+        """Join a communicator on the current GPU, and wait for all its ranks.
+
+        Args:
+            world_size: The number of ranks.
+            unique_id: The same id on all of them.
+            rank: This rank's number.
+
+        Returns:
+            The ncclComm_t.
+        """
+        comm = ncclComm_t()
+        self._lib.ncclCommInitRank(comm, world_size, UniqueId.from_buffer_copy(unique_id), rank)
         return comm
 
     def ncclCommInitRankConfig(
         self, world_size: int, unique_id: ncclUniqueId, rank: int, config: Config | None = None
     ) -> ctypes.c_void_p:
+        """Like `ncclCommInitRank`, with options.
+
+        Args:
+            world_size: The number of ranks.
+            unique_id: The same id on all of them.
+            rank: This rank's number.
+            config: An `ncclConfig_t`. By default every option is unset.
+
+        Returns:
+            The ncclComm_t.
+        """
+        comm = ncclComm_t()
         uid = UniqueId.from_buffer_copy(unique_id)
-        self._c.ncclCommInitRankConfig(comm := ncclComm_t(), world_size, uid, rank, config or Config())
+        self._lib.ncclCommInitRankConfig(comm, world_size, uid, rank, config or Config())
         return comm
 
     def ncclCommDestroy(self, comm: Pointer) -> None:
-        self._c.ncclCommDestroy(comm)
+        """Free a communicator once its calls have finished.
+
+        Args:
+            comm: The ncclComm_t.
+        """
+        self._lib.ncclCommDestroy(comm)
 
     def ncclCommAbort(self, comm: Pointer) -> None:
-        self._c.ncclCommAbort(comm)
+        """Stop a communicator's unfinished calls, and free it.
+
+        Args:
+            comm: The ncclComm_t.
+        """
+        self._lib.ncclCommAbort(comm)
 
     def ncclCommSuspend(self, comm: Pointer, flags: int) -> None:
-        self._c.ncclCommSuspend(comm, flags)
+        """Release a communicator's resources until `ncclCommResume`. It needs NCCL 2.29.7.
+
+        Args:
+            comm: The ncclComm_t.
+            flags: What to release; 1 is its GPU memory.
+        """
+        self._lib.ncclCommSuspend(comm, flags)
 
     def ncclCommResume(self, comm: Pointer) -> None:
-        self._c.ncclCommResume(comm)
+        """Undo `ncclCommSuspend`.
+
+        Args:
+            comm: The ncclComm_t.
+        """
+        self._lib.ncclCommResume(comm)
 
     # Data
 
     def ncclAllReduce(
         self, sendbuff: Pointer, recvbuff: Pointer, count: int, datatype: int, op: int, comm: Pointer, stream: Pointer
     ) -> None:
-        self._c.ncclAllReduce(sendbuff, recvbuff, count, datatype, op, comm, stream)
+        """Enqueue a reduction whose result goes to every rank.
+
+        Args:
+            sendbuff: The input.
+            recvbuff: The output, which may be the input.
+            count: Elements in each.
+            datatype: An ncclDataType_t.
+            op: An ncclRedOp_t.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclAllReduce(sendbuff, recvbuff, count, datatype, op, comm, stream)
 
     def ncclReduce(
         self, sendbuff: Pointer, recvbuff: Pointer, count: int, datatype: int, op: int, root: int, comm: Pointer,
         stream: Pointer,
     ) -> None:  # fmt: skip
-        self._c.ncclReduce(sendbuff, recvbuff, count, datatype, op, root, comm, stream)
+        """Enqueue a reduction whose result goes to one rank.
+
+        Args:
+            sendbuff: The input.
+            recvbuff: The output, used on the root alone.
+            count: Elements in each.
+            datatype: An ncclDataType_t.
+            op: An ncclRedOp_t.
+            root: The rank that gets the result.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclReduce(sendbuff, recvbuff, count, datatype, op, root, comm, stream)
 
     def ncclReduceScatter(
         self, sendbuff: Pointer, recvbuff: Pointer, count: int, datatype: int, op: int, comm: Pointer, stream: Pointer
     ) -> None:
-        self._c.ncclReduceScatter(sendbuff, recvbuff, count, datatype, op, comm, stream)
+        """Enqueue a reduction whose result is split evenly among the ranks.
+
+        Args:
+            sendbuff: The input, of `count` elements for each rank.
+            recvbuff: The output.
+            count: Elements in the output.
+            datatype: An ncclDataType_t.
+            op: An ncclRedOp_t.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclReduceScatter(sendbuff, recvbuff, count, datatype, op, comm, stream)
 
     def ncclAllGather(
         self, sendbuff: Pointer, recvbuff: Pointer, count: int, datatype: int, comm: Pointer, stream: Pointer
     ) -> None:
-        self._c.ncclAllGather(sendbuff, recvbuff, count, datatype, comm, stream)
+        """Enqueue a gather of all ranks' inputs on every rank, in rank order.
+
+        Args:
+            sendbuff: The input.
+            recvbuff: The output, of `count` elements for each rank.
+            count: Elements in the input.
+            datatype: An ncclDataType_t.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclAllGather(sendbuff, recvbuff, count, datatype, comm, stream)
 
     def ncclBroadcast(
         self, sendbuff: Pointer, recvbuff: Pointer, count: int, datatype: int, root: int, comm: Pointer, stream: Pointer
     ) -> None:
-        self._c.ncclBroadcast(sendbuff, recvbuff, count, datatype, root, comm, stream)
+        """Enqueue a copy from one rank to every rank.
+
+        Args:
+            sendbuff: The input, used on the root alone.
+            recvbuff: The output, which may be the input.
+            count: Elements in each.
+            datatype: An ncclDataType_t.
+            root: The rank that sends.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclBroadcast(sendbuff, recvbuff, count, datatype, root, comm, stream)
 
     def ncclSend(self, sendbuff: Pointer, count: int, datatype: int, dest: int, comm: Pointer, stream: Pointer) -> None:
-        self._c.ncclSend(sendbuff, count, datatype, dest, comm, stream)
+        """Enqueue a send to one rank.
+
+        Args:
+            sendbuff: The input.
+            count: Its elements.
+            datatype: An ncclDataType_t.
+            dest: The rank that receives.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclSend(sendbuff, count, datatype, dest, comm, stream)
 
     def ncclRecv(self, recvbuff: Pointer, count: int, datatype: int, src: int, comm: Pointer, stream: Pointer) -> None:
-        self._c.ncclRecv(recvbuff, count, datatype, src, comm, stream)
+        """Enqueue a receive from one rank.
+
+        Args:
+            recvbuff: The output.
+            count: Its elements.
+            datatype: An ncclDataType_t.
+            src: The rank that sends.
+            comm: The ncclComm_t.
+            stream: The cudaStream_t.
+        """
+        self._lib.ncclRecv(recvbuff, count, datatype, src, comm, stream)
 
     def ncclGroupStart(self) -> None:
-        self._c.ncclGroupStart()
+        """Queue this thread's calls, on every communicator, until `ncclGroupEnd`."""
+        self._lib.ncclGroupStart()
 
     def ncclGroupEnd(self) -> None:
-        self._c.ncclGroupEnd()
+        """Close this thread's innermost group. Closing the outermost launches the queued calls."""
+        self._lib.ncclGroupEnd()
 
     # Memory
 
     def ncclMemAlloc(self, size: int) -> Any:
-        self._c.ncclMemAlloc(address := buffer_type(), size)
+        """Allocate memory that is fit for a window, on the current GPU.
+
+        Args:
+            size: Its length in bytes.
+
+        Returns:
+            Its address, as an int.
+        """
+        address = buffer_type()
+        self._lib.ncclMemAlloc(address, size)
         return address.value
 
     def ncclMemFree(self, ptr: Pointer) -> None:
-        self._c.ncclMemFree(ptr)
+        """Undo `ncclMemAlloc`.
+
+        Args:
+            ptr: The address that it returned.
+        """
+        self._lib.ncclMemFree(ptr)
 
     def ncclCommWindowRegister(self, comm: Pointer, buff: Pointer, size: int, win_flags: int) -> ctypes.c_void_p:
-        self._c.ncclCommWindowRegister(comm, buff, size, window := ncclWindow_t(), win_flags)
+        """Register memory as a window. Every rank calls it.
+
+        Args:
+            comm: The ncclComm_t.
+            buff: The memory's address.
+            size: Its length in bytes.
+            win_flags: 1 for a symmetric window, else 0.
+
+        Returns:
+            The ncclWindow_t.
+        """
+        window = ncclWindow_t()
+        self._lib.ncclCommWindowRegister(comm, buff, size, window, win_flags)
         return window
 
     def ncclCommWindowDeregister(self, comm: Pointer, window: Pointer) -> None:
-        self._c.ncclCommWindowDeregister(comm, window)
+        """Undo `ncclCommWindowRegister`.
+
+        Args:
+            comm: The ncclComm_t.
+            window: The ncclWindow_t that it returned.
+        """
+        self._lib.ncclCommWindowDeregister(comm, window)

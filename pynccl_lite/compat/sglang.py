@@ -1,4 +1,4 @@
-"""SGLang's `PyNcclCommunicator`, as of 1.0: born disabled, in place, and always on the current stream."""
+"""SGLang's pynccl, as of version 1.0."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..nccl import abi
 from . import library
-from .dropin import SUM, Device, LaterDropIn
-from .library import (
+from .c_types import (
     buffer_type,
     cudaStream_t,
     ncclComm_t,
@@ -20,6 +19,7 @@ from .library import (
     ncclUniqueId,
     ncclWindow_t,
 )
+from .dropin import SUM, Device, ExtendedDropIn
 
 __all__ = [
     "NCCLLibrary",
@@ -34,79 +34,201 @@ __all__ = [
     "ncclWindow_t",
 ]
 
-_ONE_GRAPH_AT_A_TIME = 1
+_ONE_GRAPH_AT_A_TIME = 1  # a value of NCCL's graphUsageMode
 
 
 class NCCLLibrary(library.NCCLLibrary):
+    """SGLang's wrapper of libnccl."""
+
     path_variable = "SGLANG_NCCL_SO_PATH"
 
 
-class PyNcclCommunicator(LaterDropIn):
-    _library = NCCLLibrary
+class PyNcclCommunicator(ExtendedDropIn):
+    """SGLang's communicator. It starts disabled, its `all_reduce` works in place, and it uses the current stream.
+
+    Ranks count within the group, and sizes count rows of the first dimension. While it is disabled, a data call does
+    nothing, and the first one warns. A data call raises `ArgumentError` for a tensor that is strided or on another
+    device, and the communicator's error once that has failed.
+    """
+
+    _library_class = NCCLLibrary
 
     def __init__(
         self, group: Any, device: Device, library_path: str | None = None, is_symmetric_memory_enabled: bool = False,
         cta_policy: int | None = None, **options: Any,
     ) -> None:  # fmt: skip
-        self._symmetric, self._cta_policy = is_symmetric_memory_enabled, cta_policy
+        """Join the group's other ranks. With one rank, or a libnccl that does not load, it is left unavailable.
+
+        Args:
+            group: A torch group that is not NCCL's, None for the default one, or any object with `rank`,
+                `world_size` and `broadcast_obj`.
+            device: This rank's GPU, or "cpu" for the host engine.
+            library_path: The libnccl to load. By default, the one that SGLANG_NCCL_SO_PATH names.
+            is_symmetric_memory_enabled: Whether to tell NCCL, from 2.29.2, that one graph runs at a time.
+            cta_policy: NCCL's CTAPolicy, or None to leave it unset.
+            **options: `timeout` and `on_failure`, as for a `Communicator`. The original lacks them.
+
+        Raises:
+            ArgumentError: The group cannot carry an id, or the device or an option is wrong.
+            CollectiveTimeoutError: Some rank did not join in time.
+            MismatchError: Some ranks are on the CPU, and others on a GPU.
+        """
+        self._symmetric_memory = is_symmetric_memory_enabled
+        self._cta_policy = cta_policy
         super().__init__(group, device, library_path, **options)
 
-    def _config(self) -> dict[str, int | str]:
+    def _nccl_config(self) -> dict[str, int | str]:
         config: dict[str, int | str] = {}
         if self._cta_policy is not None:
             config["CTAPolicy"] = self._cta_policy
-        # It only saves NCCL some events, so symmetric memory must not fail for the lack of it.
-        if self._symmetric and getattr(self, "nccl_version", 0) >= abi.CONFIG_OPTIONS["graphUsageMode"]:
+        # This option only saves NCCL some events, so with a version that lacks it we do without.
+        if self._symmetric_memory and getattr(self, "nccl_version", 0) >= abi.CONFIG_OPTIONS["graphUsageMode"]:
             config["graphUsageMode"] = _ONE_GRAPH_AT_A_TIME
         return config
 
     def change_state(self, enable: bool | None = None) -> AbstractContextManager[None]:
-        """Enable or disable it for a block. None enables it if it is available."""
-        return self._enabled(enable)
+        """Enable or disable the communicator for a block.
+
+        Args:
+            enable: Which of the two. None enables it if it is available.
+
+        Returns:
+            A context manager, which restores the earlier state at its end.
+
+        Raises:
+            RuntimeError: On entering the block, if `enable` is True and the communicator is unavailable.
+        """
+        return self._change_enabled(enable)
 
     def all_reduce(self, tensor: Tensor, op: object = SUM) -> None:
+        """Reduce over all ranks, in place.
+
+        Args:
+            tensor: The input, and the output.
+            op: A ReduceOp.
+
+        Raises:
+            ArgumentError: NCCL has no such op, or cannot reduce the dtype.
+        """
         if self.disabled:
-            return self._skip("all_reduce")
-        self._core.all_reduce(tensor, op="sum" if op is SUM else op)
+            self._warn_skipped("all_reduce")
+            return
+        self.core.all_reduce(tensor, op="sum" if op is SUM else op)
 
     def outplace_all_reduce(
         self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM
     ) -> Tensor | None:
+        """Reduce over all ranks, and leave the input alone.
+
+        Args:
+            in_tensor: The input.
+            out_tensor: The output. By default a new tensor.
+            op: A ReduceOp.
+
+        Returns:
+            The output, or None while disabled.
+
+        Raises:
+            ArgumentError: The output does not match the input, or NCCL cannot make that reduction.
+        """
         if self.disabled:
-            self._skip("outplace_all_reduce")
+            self._warn_skipped("outplace_all_reduce")
             return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        return self._core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out)
+        return self.core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out)
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int] | None = None) -> None:
+        """Join all ranks' inputs, in rank order.
+
+        Args:
+            output_tensor: Gets all the inputs.
+            input_tensor: This rank's part.
+            sizes: Each rank's rows, if they differ.
+
+        Raises:
+            ArgumentError: The tensors and sizes do not match.
+        """
         if self.disabled:
-            return self._skip("all_gather")
-        self._core.all_gather(input_tensor, out=output_tensor, sizes=sizes)
+            self._warn_skipped("all_gather")
+            return
+        self.core.all_gather(input_tensor, out=output_tensor, sizes=sizes)
 
     def reduce_scatter(
         self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, sizes: Sequence[int] | None = None
     ) -> None:
+        """Reduce over all ranks, and give each its part of the result.
+
+        Args:
+            output_tensor: Gets this rank's part.
+            input_tensor: The input.
+            op: A ReduceOp.
+            sizes: Each rank's rows. By default each gets as many elements.
+
+        Raises:
+            ArgumentError: The tensors and sizes do not match, or NCCL cannot make that reduction.
+        """
         if self.disabled:
-            return self._skip("reduce_scatter")
-        x = self._in_equal_parts(input_tensor) if sizes is None else input_tensor
-        self._core.reduce_scatter(x, op=op, out=output_tensor, sizes=sizes)
+            self._warn_skipped("reduce_scatter")
+            return
+        x = self._flatten_if_uneven(input_tensor) if sizes is None else input_tensor
+        self.core.reduce_scatter(x, op=op, out=output_tensor, sizes=sizes)
 
     def all_to_all_single(self, output_tensor: Tensor, input_tensor: Tensor) -> None:
+        """Split the input into equal parts, and send one to each rank.
+
+        Args:
+            output_tensor: Gets the parts sent to this rank, in rank order.
+            input_tensor: The input.
+
+        Raises:
+            ArgumentError: The tensors do not match, or do not split evenly.
+        """
         if self.disabled:
-            return self._skip("all_to_all_single")
-        self._core.all_to_all(self._in_equal_parts(input_tensor), out=output_tensor)
+            self._warn_skipped("all_to_all_single")
+            return
+        self.core.all_to_all(self._flatten_if_uneven(input_tensor), out=output_tensor)
 
     def send(self, tensor: Tensor, dst: int) -> None:
+        """Send to one rank.
+
+        Args:
+            tensor: The input.
+            dst: The rank that receives.
+
+        Raises:
+            ArgumentError: There is no such rank.
+        """
         if self.disabled:
-            return self._skip("send")
-        self._core.send(tensor, dst)
+            self._warn_skipped("send")
+            return
+        self.core.send(tensor, dst)
 
     def recv(self, tensor: Tensor, src: int) -> None:
+        """Receive from one rank.
+
+        Args:
+            tensor: The output.
+            src: The rank that sends.
+
+        Raises:
+            ArgumentError: There is no such rank.
+        """
         if self.disabled:
-            return self._skip("recv")
-        self._core.recv(tensor, src)
+            self._warn_skipped("recv")
+            return
+        self.core.recv(tensor, src)
 
     def broadcast(self, tensor: Tensor, src: int) -> None:
+        """Copy one rank's tensor to all the others.
+
+        Args:
+            tensor: The input on `src`, and the output elsewhere.
+            src: The rank that sends.
+
+        Raises:
+            ArgumentError: There is no such rank.
+        """
         if self.disabled:
-            return self._skip("broadcast")
-        self._core.broadcast(tensor, src)
+            self._warn_skipped("broadcast")
+            return
+        self.core.broadcast(tensor, src)

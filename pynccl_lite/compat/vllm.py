@@ -1,9 +1,9 @@
-"""vLLM's `PyNcclCommunicator`, as of 0.35: born enabled, with an `all_reduce` that leaves its input alone."""
+"""vLLM's pynccl, as of version 0.35."""
 
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,9 +20,8 @@ from ..nccl import UniqueId
 from ..nccl.abi import UNIQUE_ID_BYTES as NCCL_UNIQUE_ID_BYTES
 from ..timing import DEFAULT_TIMEOUT
 from . import library
-from .dropin import SUM, Device, LaterDropIn, Refusal
-from .joining import Peers, join_by_id
-from .library import (
+from .bootstrap import BootstrapGroup, join_by_id
+from .c_types import (
     buffer_type,
     cudaStream_t,
     ncclComm_t,
@@ -31,6 +30,7 @@ from .library import (
     ncclUniqueId,
     ncclWindow_t,
 )
+from .dropin import SUM, Device, ExtendedDropIn, UnavailableCore
 
 __all__ = [
     "NCCL_UNIQUE_ID_BYTES",
@@ -46,18 +46,33 @@ __all__ = [
 ]
 
 _DESTROY_SECONDS = 5.0
-_SUSPEND_MEMORY = 1
+_SUSPEND_MEMORY = 1  # a flag of ncclCommSuspend
 
 
 class NCCLLibrary(library.NCCLLibrary):
+    """vLLM's wrapper of libnccl."""
+
     path_variable = "VLLM_NCCL_SO_PATH"
 
 
-class PyNcclCommunicator(LaterDropIn):
-    _library = NCCLLibrary
-    _born_enabled = True
-    _from_id = False
-    _bound: dict[int, Communicator] = {}  # noqa: RUF012  by stream; replaced, never changed
+class PyNcclCommunicator(ExtendedDropIn):
+    """vLLM's communicator. It starts enabled, and its `all_reduce` leaves the input alone.
+
+    Ranks count within the group, and sizes count rows of the first dimension. While it is disabled, a data call does
+    nothing, and the first one warns. Every data call may raise:
+
+    - `ArgumentError`, for a tensor that is strided or on another device, for tensors and sizes that do not match,
+      and for a rank or a reduction that does not exist;
+    - `DisabledError`, while it is suspended;
+    - the communicator's error, such as `CollectiveTimeoutError`, once that has failed.
+    """
+
+    _library_class = NCCLLibrary
+    _starts_enabled = True
+    _joined_by_id = False
+    # The communicators of `bind_stream`, by cudaStream_t. Instances share this default, so it is never changed.
+    _stream_cores: dict[int, Communicator] = {}  # noqa: RUF012
+    # While suspended: what `core` and `_stream_cores` were.
     _suspended: tuple[Communicator, dict[int, Communicator]] | None = None
 
     @classmethod
@@ -65,160 +80,316 @@ class PyNcclCommunicator(LaterDropIn):
         cls, unique_id_bytes: bytes, rank: int, world_size: int, device: Device, library_path: str | None = None, *,
         timeout: float = DEFAULT_TIMEOUT, on_failure: OnFailure = "raise",
     ) -> "PyNcclCommunicator":  # fmt: skip
-        """Join with no group. All that it sends is one all-reduce of one float32, which every peer must match."""
-        uid, (rank, world_size) = bytes(UniqueId.from_bytes(unique_id_bytes)), checked_rank_and_size(rank, world_size)
+        """Join with no group. All that it sends is one all-reduce of one float32, which every peer must match.
+
+        Args:
+            unique_id_bytes: The same 128 bytes on all ranks.
+            rank: This rank's number.
+            world_size: The number of ranks.
+            device: This rank's GPU.
+            library_path: The libnccl to load. By default, the one that VLLM_NCCL_SO_PATH names.
+            timeout: Seconds that joining, or a call, may take.
+            on_failure: "raise", "exit" or a function of the error, as for a `Communicator`.
+
+        Returns:
+            The communicator, whose `group` is None.
+
+        Raises:
+            ArgumentError: The id, a number or an option is wrong, or the device is not a GPU.
+            RuntimeError: libnccl does not load.
+            CollectiveTimeoutError: Some rank did not join in time.
+        """
+        uid = bytes(UniqueId.from_bytes(unique_id_bytes))
+        rank, world_size = checked_rank_and_size(rank, world_size)
         if world_size > 1 and spell_device(device) == "cpu":
             raise ArgumentError("device is 'cpu', expected a GPU for a unique id; on the CPU pass a group")
         self = cls.__new__(cls)
         self.group = None
-        if self._prepare(rank, world_size, device, library_path, timeout, on_failure, must_load=True):
-            self.unique_id, self._from_id = self.nccl.unique_id_from_bytes(uid), True
-            self._start(join_by_id(uid, rank, world_size, self._index, self._options))
+        if self._set_up(rank, world_size, device, library_path, timeout, on_failure, must_load=True):
+            self.unique_id = self.nccl.unique_id_from_bytes(uid)
+            self._joined_by_id = True
+            self._set_available(join_by_id(uid, rank, world_size, self._device_index, self._options))
         return self
 
-    def _is_switched_off(self) -> bool:
-        if off := os.environ.get("VLLM_DISABLE_PYNCCL", "").lower() in ("1", "true"):
-            self._refuse("VLLM_DISABLE_PYNCCL is set")
-        return off
+    def _switched_off_reason(self) -> str | None:
+        if os.environ.get("VLLM_DISABLE_PYNCCL", "").lower() in ("1", "true"):
+            return "VLLM_DISABLE_PYNCCL is set"
+        return None
 
     def _cores(self) -> list[Communicator]:
-        return [*super()._cores(), *self._bound.values()]
+        return [*super()._cores(), *self._stream_cores.values()]
 
-    def _on(self, stream: Any) -> Communicator:
-        if not self._bound:
-            return self._core
-        return self._bound.get((stream or torch.cuda.current_stream(self.device)).cuda_stream, self._core)
+    def _core_for(self, stream: Any) -> Communicator:
+        if not self._stream_cores:
+            return self.core
+        stream = stream or torch.cuda.current_stream(self.device)
+        return self._stream_cores.get(stream.cuda_stream, self.core)
 
     def bind_stream(self, stream: Any) -> None:
-        """Give a stream a communicator of its own, so that its calls may overlap with others. Every rank calls it."""
-        if self.disabled:
-            return self._skip("bind_stream")
-        if self._from_id:
-            raise ArgumentError("bind_stream: a new id travels over the group, and from_unique_id_bytes has none")
-        if (handle := internal.stream_handle(self._core, stream, "bind_stream")) not in self._bound:
-            self._bound = self._bound | {handle: self._join(Peers(self.group))}
+        """Give a stream a communicator of its own, so that its calls may overlap with others. Every rank calls it.
 
-    # Data. Sizes count rows.
+        Args:
+            stream: A torch stream. Binding it again does nothing.
+
+        Raises:
+            ArgumentError: It is no stream of this GPU, or the communicator has no group.
+        """
+        if self.disabled:
+            self._warn_skipped("bind_stream")
+            return
+        if self._joined_by_id:
+            raise ArgumentError("bind_stream: a new id travels over the group, and from_unique_id_bytes has none")
+        handle = internal.stream_handle(self.core, stream, "bind_stream")
+        if handle not in self._stream_cores:
+            self._stream_cores = self._stream_cores | {handle: self._join(BootstrapGroup(self.group))}
+
+    # Data calls
 
     def all_reduce(
         self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM, stream: Any = None
     ) -> Tensor | None:
+        """Reduce over all ranks.
+
+        Args:
+            in_tensor: The input.
+            out_tensor: The output, which may be the input. By default a new tensor.
+            op: A ReduceOp.
+            stream: By default the current one.
+
+        Returns:
+            The output, or None while disabled.
+        """
         if self.disabled:
-            self._skip("all_reduce")
+            self._warn_skipped("all_reduce")
             return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        core = self._on(stream) if self._bound else self._core
+        core = self._core_for(stream) if self._stream_cores else self.core  # the test saves a method call
         return core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out, stream=stream)
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, stream: Any = None) -> None:
+        """Join all ranks' inputs, which are of one size, in rank order.
+
+        Args:
+            output_tensor: Gets all the inputs.
+            input_tensor: This rank's part.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("all_gather")
-        self._on(stream).all_gather(input_tensor, out=output_tensor, stream=stream)
+            self._warn_skipped("all_gather")
+            return
+        self._core_for(stream).all_gather(input_tensor, out=output_tensor, stream=stream)
 
     def all_gatherv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], stream: Any = None
     ) -> None:
+        """Like `all_gather`, for inputs of different sizes.
+
+        Args:
+            output_tensor: Gets all the inputs.
+            input_tensor: This rank's part.
+            sizes: Each rank's rows.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("all_gatherv")
-        self._on(stream).all_gather(input_tensor, out=output_tensor, sizes=sizes, stream=stream)
+            self._warn_skipped("all_gatherv")
+            return
+        self._core_for(stream).all_gather(input_tensor, out=output_tensor, sizes=sizes, stream=stream)
 
     def reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, stream: Any = None) -> None:
+        """Reduce over all ranks, and give each an equal part of the result.
+
+        Args:
+            output_tensor: Gets this rank's part.
+            input_tensor: The input.
+            op: A ReduceOp.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("reduce_scatter")
-        self._on(stream).reduce_scatter(self._in_equal_parts(input_tensor), op=op, out=output_tensor, stream=stream)
+            self._warn_skipped("reduce_scatter")
+            return
+        x = self._flatten_if_uneven(input_tensor)
+        self._core_for(stream).reduce_scatter(x, op=op, out=output_tensor, stream=stream)
 
     def reduce_scatterv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], op: object = SUM,
         stream: Any = None,
     ) -> None:  # fmt: skip
+        """Like `reduce_scatter`, for parts of different sizes.
+
+        Args:
+            output_tensor: Gets this rank's part.
+            input_tensor: The input.
+            sizes: Each rank's rows.
+            op: A ReduceOp.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("reduce_scatterv")
-        self._on(stream).reduce_scatter(input_tensor, op=op, out=output_tensor, sizes=sizes, stream=stream)
+            self._warn_skipped("reduce_scatterv")
+            return
+        self._core_for(stream).reduce_scatter(input_tensor, op=op, out=output_tensor, sizes=sizes, stream=stream)
 
     def reduce(
         self, output_tensor: Tensor, input_tensor: Tensor, root: int, op: object = SUM, stream: Any = None
     ) -> None:
+        """Reduce over all ranks, for one rank alone.
+
+        Args:
+            output_tensor: Gets the result on the root, and is ignored elsewhere.
+            input_tensor: The input.
+            root: The rank that gets the result.
+            op: A ReduceOp.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("reduce")
+            self._warn_skipped("reduce")
+            return
         out = output_tensor if self.rank == root else None
-        self._on(stream).reduce(input_tensor, root, op=op, out=out, stream=stream)
+        self._core_for(stream).reduce(input_tensor, root, op=op, out=out, stream=stream)
 
     def scatter(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], root: int = 0, stream: Any = None
     ) -> None:
+        """Give each rank its part of one rank's input.
+
+        Args:
+            output_tensor: Gets this rank's part.
+            input_tensor: The input on the root. It is ignored elsewhere.
+            sizes: Each rank's rows.
+            root: The rank that sends.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("scatter")
+            self._warn_skipped("scatter")
+            return
         x = input_tensor if self.rank == root else None
-        self._on(stream).scatter(x, root, out=output_tensor, sizes=sizes, stream=stream)
+        self._core_for(stream).scatter(x, root, out=output_tensor, sizes=sizes, stream=stream)
 
     def all_to_all_single(
         self, output_tensor: Tensor, input_tensor: Tensor, output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int], stream: Any = None,
     ) -> None:  # fmt: skip
+        """Send each rank its part of the input.
+
+        Args:
+            output_tensor: Gets the parts sent to this rank, in rank order.
+            input_tensor: The input.
+            output_split_sizes: The rows that come from each rank.
+            input_split_sizes: The rows that go to each rank.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("all_to_all_single")
-        self._on(stream).all_to_all(
+            self._warn_skipped("all_to_all_single")
+            return
+        self._core_for(stream).all_to_all(
             input_tensor, out=output_tensor, send_sizes=input_split_sizes, recv_sizes=output_split_sizes, stream=stream
         )
 
     def send(self, tensor: Tensor, dst: int, stream: Any = None) -> None:
+        """Send to one rank.
+
+        Args:
+            tensor: The input.
+            dst: The rank that receives.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("send")
-        self._on(stream).send(tensor, dst, stream=stream)
+            self._warn_skipped("send")
+            return
+        self._core_for(stream).send(tensor, dst, stream=stream)
 
     def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
+        """Receive from one rank.
+
+        Args:
+            tensor: The output.
+            src: The rank that sends.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("recv")
-        self._on(stream).recv(tensor, src, stream=stream)
+            self._warn_skipped("recv")
+            return
+        self._core_for(stream).recv(tensor, src, stream=stream)
 
     def broadcast(self, tensor: Tensor, src: int, stream: Any = None) -> None:
+        """Copy one rank's tensor to all the others.
+
+        Args:
+            tensor: The input on `src`, and the output elsewhere.
+            src: The rank that sends.
+            stream: By default the current one.
+        """
         if self.disabled:
-            return self._skip("broadcast")
-        self._on(stream).broadcast(tensor, src, stream=stream)
+            self._warn_skipped("broadcast")
+            return
+        self._core_for(stream).broadcast(tensor, src, stream=stream)
 
     def batch_isend_irecv(self, p2p_ops: Iterable[Any], stream: Any = None) -> None:
+        """Launch sends and receives as one group.
+
+        Args:
+            p2p_ops: torch's P2POps, or any objects with `op`, `tensor` and `group_peer`.
+            stream: By default the current one.
+
+        Raises:
+            ArgumentError: An op is neither `isend` nor `irecv`. Then none is launched.
+        """
         if self.disabled:
-            return self._skip("batch_isend_irecv")
-        with self._group():
-            for each in p2p_ops:
-                if each.op not in (isend, irecv):
-                    raise ArgumentError(f"batch_isend_irecv: an op is {each.op!r}, expected isend or irecv")
-                (self.send if each.op is isend else self.recv)(each.tensor, each.group_peer, stream)
+            self._warn_skipped("batch_isend_irecv")
+            return
+        with self._open_group():
+            for p2p_op in p2p_ops:
+                if p2p_op.op is isend:
+                    self.send(p2p_op.tensor, p2p_op.group_peer, stream)
+                elif p2p_op.op is irecv:
+                    self.recv(p2p_op.tensor, p2p_op.group_peer, stream)
+                else:
+                    raise ArgumentError(f"batch_isend_irecv: an op is {p2p_op.op!r}, expected isend or irecv")
 
     # Pausing and ending
 
     def suspend(self) -> None:
-        """Free NCCL's GPU memory until `resume`, and refuse calls meanwhile. Every rank calls it."""
+        """Free NCCL's GPU memory until `resume`, and refuse calls meanwhile. Every rank calls it.
+
+        It does nothing on the CPU, and only warns before NCCL 2.29.7.
+
+        Raises:
+            CollectiveTimeoutError: Some rank did not call it in time.
+        """
         if self.disabled or self._suspended or self.device.type == "cpu":
             return
         if not self.nccl.has_symbol("ncclCommSuspend"):
             problem = f"suspend frees nothing: it needs NCCL 2.29.7, and this is {self.nccl.ncclGetVersion()}"
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
             return
-        self._with_each_core("suspend", functools.partial(self.nccl.ncclCommSuspend, flags=_SUSPEND_MEMORY))
-        self._suspended = self._core, self._bound
-        self._core, self._bound = Refusal("it is suspended until resume()"), {}  # type: ignore[assignment]
+        for core in self._cores():
+            internal.call_nccl(core, "suspend", functools.partial(self.nccl.ncclCommSuspend, flags=_SUSPEND_MEMORY))
+        self._suspended = (self.core, self._stream_cores)
+        self.core = UnavailableCore("it is suspended until resume()")  # type: ignore[assignment]
+        self._stream_cores = {}
 
     def resume(self) -> None:
-        if self._wake():
-            self._with_each_core("resume", self.nccl.ncclCommResume)
+        """Undo `suspend`, if it is suspended. Every rank calls it.
 
-    def _wake(self) -> bool:
-        suspended, self._suspended = self._suspended, None
-        if suspended:
-            self._core, self._bound = suspended
-        return bool(suspended)
+        Raises:
+            CollectiveTimeoutError: Some rank did not call it in time.
+        """
+        if self._suspended:
+            self._restore_cores()
+            for core in self._cores():
+                internal.call_nccl(core, "resume", self.nccl.ncclCommResume)
 
-    def _with_each_core(self, doing: str, function: Callable[[Any], None]) -> None:
-        for core in self._cores():
-            internal.call_nccl(core, doing, function)
+    def _restore_cores(self) -> None:
+        """Put back the communicators that `suspend` has set aside, if any."""
+        if self._suspended:
+            self.core, self._stream_cores = self._suspended
+            self._suspended = None
 
     def destroy(self) -> None:
         """Give enqueued calls a few seconds, then free the communicator whether or not they have finished."""
-        self._wake()
+        self._restore_cores()
         for core in self._cores():
-            with suppress(Error):  # it is logged, and closing then aborts
+            with suppress(Error):  # the failure is logged, and close() then aborts
                 core.synchronize(_DESTROY_SECONDS)
             core.close()
-        self._bound = {}
-        self._refuse("it was destroyed")
+        self._stream_cores = {}
+        self._set_unavailable("it was destroyed")

@@ -32,7 +32,8 @@ def holds(x, value):
     return (x.min().item(), x.max().item()) == (value, value)
 
 
-def own_of(*groups):
+def communicator_among(*groups):
+    """Make all the groups, and return a communicator of the one that this rank is in."""
     made = [dist.new_group(ranks=ranks, backend="gloo") for ranks in groups]
     (group,) = (group for group, ranks in zip(made, groups, strict=True) if dist.get_rank() in ranks)
     return PyNcclCommunicator(group=group, device=aphrodite.get_world_group().device)
@@ -41,7 +42,10 @@ def own_of(*groups):
 def send_and_receive(comm, value):
     x = filled(-1 if comm.rank else value)
     with comm.change_state(enable=True):
-        comm.recv(x, src=0) if comm.rank else comm.send(x, dst=1)
+        if comm.rank == 0:
+            comm.send(x, dst=1)
+        else:
+            comm.recv(x, src=0)
     assert holds(x, value)
 
 
@@ -69,12 +73,14 @@ def two_ranks(world):
 
 def four_ranks(world):
     rank = dist.get_rank()
-    times, comm, x = 2 if rank < 2 else 1, own_of([0, 1], [2, 3]), filled(1)
+    times = 2 if rank < 2 else 1
+    comm = communicator_among([0, 1], [2, 3])
+    x = filled(1)
     with comm.change_state(enable=True):
         for _ in range(times):
             comm.all_reduce(x)
     assert holds(x, 2**times)
-    send_and_receive(own_of([0, 2], [1, 3]), 1 + rank % 2)
+    send_and_receive(communicator_among([0, 2], [1, 3]), 1 + rank % 2)
 
     for _ in range(2):
         aphrodite.ensure_model_parallel_initialized(2, 2)
@@ -89,7 +95,7 @@ def four_ranks(world):
             x = aphrodite.tensor_model_parallel_all_reduce(x)
     assert holds(x, 2**times) and tp.pynccl_comm.disabled
     assert holds(aphrodite.tensor_model_parallel_all_reduce(filled(3)), 6)
-    assert [call["operation"] for call in tp.pynccl_comm._core.history()] == ["all_reduce"] * (times + 1)
+    assert [call["operation"] for call in tp.pynccl_comm.core.history()] == ["all_reduce"] * (times + 1)
 
 
 def worker(rank, port):
@@ -102,7 +108,10 @@ def worker(rank, port):
     assert (dist.get_backend(), dist.get_rank(), world.device.type) == ("gloo", rank, sys.argv[1])
     if ON_A_GPU:
         torch.cuda.set_device(world.device)
-    (two_ranks if RANKS == 2 else four_ranks)(world)
+    if RANKS == 2:
+        two_ranks(world)
+    else:
+        four_ranks(world)
     world.barrier()
     aphrodite.destroy_distributed_environment()
     os.write(1, b"passed\n")

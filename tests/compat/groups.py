@@ -1,19 +1,26 @@
+"""Process groups for the drop-ins, made without torch.distributed."""
+
 import pickle
 import types
 
 
-class Stateless:
-    """The least that a group can be."""
+class StatelessGroup:
+    """A group with only what the drop-ins need, like vLLM's StatelessProcessGroup, over one of our communicators."""
 
     def __init__(self, comm):
-        self.rank, self.world_size, self._comm = comm.rank, comm.world_size, comm
+        self.rank, self.world_size = comm.rank, comm.world_size
+        self._comm = comm
 
     def broadcast_obj(self, obj, src):
         return pickle.loads(bytes.fromhex(self._comm.broadcast_json(pickle.dumps(obj).hex(), src)))
 
 
-def lonely(rank=0, world_size=2, answer=None):
-    """A group whose other ranks do not exist. `sent` is what it was given."""
-    group = types.SimpleNamespace(rank=rank, world_size=world_size, sent=[])
-    group.broadcast_obj = lambda obj, src: group.sent.append(obj) or answer or obj
-    return group
+def fake_group(rank=0, world_size=2, answer=None):
+    """A group whose other ranks do not exist. A broadcast lists its object in `sent`, and returns `answer` or that."""
+    sent = []
+
+    def broadcast_obj(obj, src):
+        sent.append(obj)
+        return obj if answer is None else answer
+
+    return types.SimpleNamespace(rank=rank, world_size=world_size, sent=sent, broadcast_obj=broadcast_obj)

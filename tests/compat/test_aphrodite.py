@@ -11,7 +11,7 @@ from pynccl_lite.compat import aphrodite
 from ..fakes import UID, Array, Stream
 from ..jobs import ON_EACH_DEVICE
 from ..programs import python
-from .groups import lonely
+from .groups import fake_group
 
 
 @ON_EACH_DEVICE
@@ -25,7 +25,7 @@ def test_the_top_level_names_are_its_own():
 
 
 def test_a_call_takes_its_argument_else_the_chosen_stream_else_the_current_one(fake):
-    comm, x = pl.PyNcclCommunicator(lonely(), 0), Array(0x7100000000, (4,))
+    comm, x = pl.PyNcclCommunicator(fake_group(), 0), Array(0x7100000000, (4,))
     assert (bytes(comm.unique_id), comm.comm.value) == (UID, fake.calls("ncclAllReduce")[0][-2])
     own, chosen = comm.stream, Stream(22)
     with Stream(11), comm.change_state():
@@ -68,7 +68,7 @@ def test_groups_that_cannot_carry_an_id_are_refused(alone, monkeypatch):
     alone()
     pytest.raises(pl.ArgumentError, pl.PyNcclCommunicator, "world", 0).match("group is 'world'")
     pytest.raises(pl.ArgumentError, pl.PyNcclCommunicator, dist.GroupMember.NON_GROUP_MEMBER, 0).match("no member")
-    pytest.raises(pl.ArgumentError, pl.PyNcclCommunicator, lonely(rank=2), 0).match("rank is 2")
+    pytest.raises(pl.ArgumentError, pl.PyNcclCommunicator, fake_group(rank=2), 0).match("rank is 2")
     monkeypatch.setattr(dist, "get_backend", lambda _: "nccl")
     pytest.raises(pl.ArgumentError, pl.PyNcclCommunicator, None, 0).match("backend nccl")
 

@@ -1,6 +1,6 @@
 """Aphrodite's pynccl and parallel state, as of November 2024, when vLLM's were the same."""
 
-from ..library import buffer_type, cudaStream_t, ncclComm_t, ncclDataTypeEnum, ncclRedOpTypeEnum, ncclUniqueId
+from ..c_types import buffer_type, cudaStream_t, ncclComm_t, ncclDataTypeEnum, ncclRedOpTypeEnum, ncclUniqueId
 from .communicator import NCCLLibrary, PyNcclCommunicator
 from .parallel_state import (
     destroy_distributed_environment,

@@ -11,20 +11,21 @@ import pytest
 import torch
 
 import pynccl_lite as pl
+from pynccl_lite.comm import internal
 from pynccl_lite.compat import sglang, vllm
 
 from ..fakes import UID, Array, Stream
-from .groups import lonely
+from .groups import fake_group
 
 FLOAT, SUM = 7, 0
 X = Array(0x7100000000, (4,))
 
 
 def test_joining_by_id_sends_one_float_and_nothing_else(fake):
-    theirs = vllm.PyNcclCommunicator.from_unique_id_bytes(base64.b64decode(base64.b64encode(UID)), 1, 3, "cuda:1")
-    assert (theirs.group, theirs.nccl_version, theirs.disabled) == (None, 22809, False)
-    pytest.raises(pl.ArgumentError, theirs.bind_stream, Stream(5)).match("has none")
-    theirs.destroy()
+    pynccl = vllm.PyNcclCommunicator.from_unique_id_bytes(base64.b64decode(base64.b64encode(UID)), 1, 3, "cuda:1")
+    assert (pynccl.group, pynccl.nccl_version, pynccl.disabled) == (None, 22809, False)
+    pytest.raises(pl.ArgumentError, pynccl.bind_stream, Stream(5)).match("has none")
+    pynccl.destroy()
     init, warm_up, end = fake.calls()
     assert init[:4] == ("ncclCommInitRankConfig", 3, int.from_bytes(b"\1" + UID, "big"), 1)
     assert (warm_up[0], *warm_up[3:6], end[0]) == ("ncclAllReduce", 1, FLOAT, SUM, "ncclCommDestroy")
@@ -52,14 +53,18 @@ def test_a_foreign_worker_receives_weights(comm, way):
     text = comm.broadcast_json(base64.b64encode(uid).decode())
     weights = [torch.arange(7, device="cuda").bfloat16(), torch.arange(1 << 20, device="cuda").float()]
     if comm.rank == 1:
-        be_a_foreign_worker(text, received := [torch.zeros_like(x) for x in weights])
+        received = [torch.zeros_like(x) for x in weights]
+        be_a_foreign_worker(text, received)
         torch.testing.assert_close(received, weights)
         return
     make = pl.Communicator if way == "core" else vllm.PyNcclCommunicator.from_unique_id_bytes
     ours = make(uid, 0, 2, device=comm.device, timeout=30)
     for x in weights:
         ours.broadcast(x, 0)
-    ours.close() if way == "core" else ours.destroy()
+    if way == "core":
+        ours.close()
+    else:
+        ours.destroy()
 
 
 def test_joining_by_id_refuses_what_cannot_work(monkeypatch):
@@ -79,36 +84,38 @@ def test_an_id_travels_in_the_structure_that_the_groups_own_workers_take(fake):
 
     group = type("StatelessProcessGroup", (types.SimpleNamespace,), {"__module__": "vllm.distributed.utils"})
     wrapper = {"vllm.distributed.device_communicators.pynccl_wrapper": types.SimpleNamespace(ncclUniqueId=TheirId)}
+    first = group(**vars(fake_group()))
     with mock.patch.dict(sys.modules, wrapper):
-        vllm.PyNcclCommunicator(first := group(**vars(lonely())), 0)
+        vllm.PyNcclCommunicator(first, 0)
     assert [(type(each), bytes(each)) for each in first.sent] == [(TheirId, UID)]
-    second = vllm.PyNcclCommunicator(lonely(rank=1, answer=TheirId.from_buffer_copy(UID[::-1])), 0)
+    second = vllm.PyNcclCommunicator(fake_group(rank=1, answer=TheirId.from_buffer_copy(UID[::-1])), 0)
     assert bytes(second.unique_id) == UID[::-1]
 
 
 def test_a_rank_on_the_cpu_cannot_join_one_on_a_gpu(fake):
-    pytest.raises(pl.MismatchError, vllm.PyNcclCommunicator, lonely(1, answer=UID), "cpu").match("rank 0 is on a GPU")
-    pytest.raises(pl.CollectiveTimeoutError, vllm.PyNcclCommunicator, first := lonely(), "cpu", timeout=0.01)
-    pytest.raises(pl.MismatchError, vllm.PyNcclCommunicator, lonely(1, answer=first.sent[0]), 0).match("on the CPU")
+    join, first = vllm.PyNcclCommunicator, fake_group()
+    pytest.raises(pl.MismatchError, join, fake_group(1, answer=UID), "cpu").match("rank 0 is on a GPU")
+    pytest.raises(pl.CollectiveTimeoutError, join, first, "cpu", timeout=0.01)
+    pytest.raises(pl.MismatchError, join, fake_group(1, answer=first.sent[0]), 0).match("on the CPU")
 
 
 def test_the_library_that_is_named_is_the_one_used(fake):
-    theirs = vllm.PyNcclCommunicator(lonely(), 0, str(fake.folder / "old.so"))
-    assert theirs.nccl_version == theirs._core._engine.library.version_code == 21801
+    pynccl = vllm.PyNcclCommunicator(fake_group(), 0, str(fake.folder / "old.so"))
+    assert pynccl.nccl_version == internal.nccl_info(pynccl.core).library.version_code == 21801
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        theirs.suspend()
+        pynccl.suspend()
     assert "needs NCCL 2.29.7, and this is 2.18.1" in str(caught[0].message)
-    pytest.raises(pl.ArgumentError, theirs.register_comm_window_raw, 4096, 64).match("needs NCCL 2.27.3")
+    pytest.raises(pl.ArgumentError, pynccl.register_comm_window_raw, 4096, 64).match("needs NCCL 2.27.3")
 
 
 def test_sglangs_options_and_windows_reach_nccl(fake):
-    theirs = sglang.PyNcclCommunicator(lonely(), 0, None, True, 2)
+    pynccl = sglang.PyNcclCommunicator(fake_group(), 0, None, True, 2)
     assert fake.calls("policy") == [("policy", 2)]
-    window = theirs.register_comm_window_raw(0x7100000000, 8192)
+    window = pynccl.register_comm_window_raw(0x7100000000, 8192)
     assert window.value == 0x7100000000
-    theirs.deregister_comm_window(window)
-    pytest.raises(pl.ArgumentError, theirs.deregister_comm_window, window).match("a window of this communicator")
+    pynccl.deregister_comm_window(window)
+    pytest.raises(pl.ArgumentError, pynccl.deregister_comm_window, window).match("a window of this communicator")
     assert fake.calls() == [
         ("ncclCommWindowRegister", window.value, 8192, 1),
         ("ncclCommWindowDeregister", window.value),
@@ -116,20 +123,20 @@ def test_sglangs_options_and_windows_reach_nccl(fake):
 
 
 def test_suspending_covers_bound_streams_and_refuses_calls(fake):
-    theirs, bound = vllm.PyNcclCommunicator(lonely(), 0), types.SimpleNamespace(cuda_stream=5)
-    theirs.bind_stream(bound)
-    theirs.bind_stream(bound)
+    pynccl, bound = vllm.PyNcclCommunicator(fake_group(), 0), types.SimpleNamespace(cuda_stream=5)
+    pynccl.bind_stream(bound)
+    pynccl.bind_stream(bound)
     handles = [call[-2] for call in fake.calls("ncclAllReduce")]
     for stream in (types.SimpleNamespace(cuda_stream=6), bound):
-        theirs.broadcast(X, 0, stream)
+        pynccl.broadcast(X, 0, stream)
     assert [call[-2] for call in fake.calls()] == handles and len(set(handles)) == 2
     for _ in range(2):
-        theirs.suspend()
-    pytest.raises(pl.DisabledError, theirs.broadcast, X, 0, bound).match("suspended")
+        pynccl.suspend()
+    pytest.raises(pl.DisabledError, pynccl.broadcast, X, 0, bound).match("suspended")
     for _ in range(2):
-        theirs.resume()
+        pynccl.resume()
     assert fake.calls() == [("ncclCommSuspend", each, 1) for each in handles] + [
         ("ncclCommResume", each) for each in handles
     ]
-    theirs.broadcast(X, 0, bound)
+    pynccl.broadcast(X, 0, bound)
     assert fake.calls()[0][-2] == handles[1]
