@@ -1,24 +1,37 @@
 """The bus bandwidth sweep behind `pynccl-lite bench`, and in `zero` the study behind `zero-study`. Internal."""
 
-from .. import comm
+from ..comm import Communicator
 from ..comm.start import start_or_join
-from .files import Files
-from .settings import Settings, Sizes
-from .sweep import sweep
+from .files import OutputFiles
+from .settings import Sizes, SweepSettings
 
-__all__ = ["Files", "Settings", "Sizes", "run"]
+__all__ = ["OutputFiles", "Sizes", "SweepSettings", "run"]
 
 
-def run(settings: Settings, files: Files) -> bool:
-    """Start or join the ranks, print the table, write the files, and tell whether the sweep passed."""
+def run(settings: SweepSettings, files: OutputFiles) -> bool:
+    """Start or join the ranks, print the table, and write the files.
+
+    Args:
+        settings: What to measure, and on which ranks.
+        files: Where rank 0 writes the results.
+
+    Returns:
+        Whether every value was right, and every collective fast enough.
+
+    Raises:
+        ArgumentError: A file cannot be written, or the first size does not fit in memory.
+        Error: A rank failed.
+    """
     if settings.placement.rank == 0:
-        files.check(endless=settings.cycles == 0)
-    return start_or_join(settings.placement, _be_rank, settings, files)
+        files.check(endless=settings.endless)
+    return start_or_join(settings.placement, _run_rank, settings, files)
 
 
-def _be_rank(joined: comm.Communicator, settings: Settings, files: Files) -> bool:
-    report = sweep(joined, settings)
-    if joined.rank == 0:
+def _run_rank(comm: Communicator, settings: SweepSettings, files: OutputFiles) -> bool:
+    from .sweep import run_sweep  # only the ranks need its NumPy and ml_dtypes, which take a second to import
+
+    report = run_sweep(comm, settings)
+    if comm.rank == 0:
         files.write(report)
-    joined.barrier()  # a launcher would kill rank 0 in mid-write if another rank exited with a failure
+    comm.barrier()  # a launcher would kill rank 0 in mid-write if another rank exited with a failure
     return report.passed

@@ -1,119 +1,147 @@
-"""Each collective as nccl-tests defines it: buffer sizes, bus bandwidth, the calls, and the right answer."""
+"""Each collective as nccl-tests defines it: buffer sizes, bus bandwidth, the calls, and the right result."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-REDUCED = -1
+REDUCED = -1  # in place of a rank: the reduction of all ranks' inputs
 
 
-class Case(NamedTuple):
-    """One rank's view of one measurement. `count` is the table's: a rank's part, where there are parts."""
+class OpArgs(NamedTuple):
+    """The arguments of one collective on one rank, apart from its buffers and dtype."""
 
     rank: int
     ranks: int
+    # As in the table, the elements of one rank's part, or of the whole buffer where there are no parts.
     count: int  # type: ignore[assignment]
     op: str
     root: int
 
 
-class Source(NamedTuple):
-    """Where one part of a result comes from: that part of this rank's input, or of the REDUCED inputs."""
+class InputPart(NamedTuple):
+    """Where one part of a result comes from: part number `part` of the input of `rank`, which may be REDUCED."""
 
     rank: int
     part: int = 0
 
 
-Calls = list[tuple[str, tuple[Any, ...], dict[str, Any]]]  # a Communicator's method and its arguments
+MethodCall = tuple[str, tuple[Any, ...], dict[str, Any]]  # a Communicator's method, its args and its kwargs
 
 
 class Collective(NamedTuple):
-    calls: Callable[[Case, Any, Any], Calls]
-    sources: Callable[[Case], list[Source]]  # of the parts of the result, in order
+    """How to run one collective, check its result, and rate its speed.
+
+    Attributes:
+        calls: Gives the method calls that run it, from the arguments, the input and the output.
+        expected: Gives the parts of the right result, in order. There are none on a rank that gets no result.
+        bus_factor: Gives the ratio of bus bandwidth to algorithm bandwidth, from the number of ranks.
+        split_input: Whether the input has a part for each rank.
+        split_output: Whether the output has.
+        reduces: Whether it takes a reduction op.
+        rooted: Whether it takes a root.
+        works_in_place: If False, it is timed in place all the same, as in nccl-tests, and the result is not checked.
+    """
+
+    calls: Callable[[OpArgs, Any, Any], list[MethodCall]]
+    expected: Callable[[OpArgs], list[InputPart]]
     bus_factor: Callable[[int], float]
-    split_input: bool = False  # whether the input has a part for each rank
+    split_input: bool = False
     split_output: bool = False
     reduces: bool = False
     rooted: bool = False
-    works_in_place: bool = True  # if not, nccl-tests times it all the same, and checks nothing
+    works_in_place: bool = True
 
     def count_for(self, nbytes: int, itemsize: int, ranks: int) -> int:
-        if self.split_input or self.split_output:
-            return nbytes // ranks // 16 * 16 // itemsize
-        return nbytes // itemsize
+        """Turn a size of the sweep into a count.
 
-    def elements(self, case: Case) -> tuple[int, int]:
-        """Of the input and of the output."""
-        whole = case.count * case.ranks
-        return whole if self.split_input else case.count, whole if self.split_output else case.count
+        Args:
+            nbytes: The size.
+            itemsize: The bytes of one element.
+            ranks: The number of ranks.
+
+        Returns:
+            The `count` of `OpArgs`. A rank's part is rounded down to 16 bytes.
+        """
+        if self.split_input or self.split_output:
+            part_bytes = nbytes // ranks // 16 * 16
+            return part_bytes // itemsize
+        return nbytes // itemsize
 
 
 def _others_share(ranks: int) -> float:
     return (ranks - 1) / ranks
 
 
-def _from_everyone(case: Case) -> list[Source]:
-    return [Source(rank) for rank in range(case.ranks)]
+def _every_input(args: OpArgs) -> list[InputPart]:
+    return [InputPart(rank) for rank in range(args.ranks)]
+
+
+def _next_rank(args: OpArgs) -> int:
+    return (args.rank + 1) % args.ranks
+
+
+def _previous_rank(args: OpArgs) -> int:
+    return (args.rank - 1) % args.ranks
 
 
 COLLECTIVES = {
     "all_reduce": Collective(
-        lambda c, x, out: [("all_reduce", (x,), {"op": c.op, "out": out})],
-        lambda c: [Source(REDUCED)],
-        lambda n: 2 * _others_share(n),
+        calls=lambda args, x, out: [("all_reduce", (x,), {"op": args.op, "out": out})],
+        expected=lambda args: [InputPart(REDUCED)],
+        bus_factor=lambda ranks: 2 * _others_share(ranks),
         reduces=True,
     ),
     "all_gather": Collective(
-        lambda c, x, out: [("all_gather", (x,), {"out": out})],
-        _from_everyone,
-        _others_share,
+        calls=lambda args, x, out: [("all_gather", (x,), {"out": out})],
+        expected=_every_input,
+        bus_factor=_others_share,
         split_output=True,
     ),
     "reduce_scatter": Collective(
-        lambda c, x, out: [("reduce_scatter", (x,), {"op": c.op, "out": out})],
-        lambda c: [Source(REDUCED, c.rank)],
-        _others_share,
+        calls=lambda args, x, out: [("reduce_scatter", (x,), {"op": args.op, "out": out})],
+        expected=lambda args: [InputPart(REDUCED, args.rank)],
+        bus_factor=_others_share,
         split_input=True,
         reduces=True,
     ),
     "broadcast": Collective(
-        lambda c, x, out: [("broadcast", (x, c.root), {"out": out})],
-        lambda c: [Source(c.root)],
-        lambda n: 1,
+        calls=lambda args, x, out: [("broadcast", (x, args.root), {"out": out})],
+        expected=lambda args: [InputPart(args.root)],
+        bus_factor=lambda ranks: 1,
         rooted=True,
     ),
     "reduce": Collective(
-        lambda c, x, out: [("reduce", (x, c.root), {"op": c.op, "out": out})],
-        lambda c: [Source(REDUCED)] if c.rank == c.root else [],
-        lambda n: 1,
+        calls=lambda args, x, out: [("reduce", (x, args.root), {"op": args.op, "out": out})],
+        expected=lambda args: [InputPart(REDUCED)] if args.rank == args.root else [],
+        bus_factor=lambda ranks: 1,
         reduces=True,
         rooted=True,
     ),
     "alltoall": Collective(
-        lambda c, x, out: [("all_to_all", (x,), {"out": out})],
-        lambda c: [Source(rank, c.rank) for rank in range(c.ranks)],
-        _others_share,
+        calls=lambda args, x, out: [("all_to_all", (x,), {"out": out})],
+        expected=lambda args: [InputPart(rank, args.rank) for rank in range(args.ranks)],
+        bus_factor=_others_share,
         split_input=True,
         split_output=True,
         works_in_place=False,
     ),
     "gather": Collective(
-        lambda c, x, out: [("gather", (x, c.root), {"out": out})],
-        lambda c: _from_everyone(c) if c.rank == c.root else [],
-        _others_share,
+        calls=lambda args, x, out: [("gather", (x, args.root), {"out": out})],
+        expected=lambda args: _every_input(args) if args.rank == args.root else [],
+        bus_factor=_others_share,
         split_output=True,
         rooted=True,
     ),
     "scatter": Collective(
-        lambda c, x, out: [("scatter", (x if c.rank == c.root else None, c.root), {"out": out})],
-        lambda c: [Source(c.root, c.rank)],
-        _others_share,
+        calls=lambda args, x, out: [("scatter", (x if args.rank == args.root else None, args.root), {"out": out})],
+        expected=lambda args: [InputPart(args.root, args.rank)],
+        bus_factor=_others_share,
         split_input=True,
         rooted=True,
     ),
     "sendrecv": Collective(
-        lambda c, x, out: [("send", (x, (c.rank + 1) % c.ranks), {}), ("recv", (out, (c.rank - 1) % c.ranks), {})],
-        lambda c: [Source((c.rank - 1) % c.ranks)],
-        lambda n: 1,
+        calls=lambda args, x, out: [("send", (x, _next_rank(args)), {}), ("recv", (out, _previous_rank(args)), {})],
+        expected=lambda args: [InputPart(_previous_rank(args))],
+        bus_factor=lambda ranks: 1,
         works_in_place=False,
     ),
 }

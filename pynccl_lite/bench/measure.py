@@ -11,60 +11,95 @@ import numpy as np
 from ..comm import Communicator, capture, internal
 from ..comm.arrays.dtypes import DTYPES
 from ..nccl import DataType
-from . import values
-from .collectives import Case, Collective
-from .memory import Memory
-from .settings import Settings
+from . import patterns
+from .buffers import SweepBuffers, slot_bytes
+from .collectives import Collective, OpArgs
+from .report import Timing
+from .settings import SweepSettings
 
-_DISTINCT_GROUPS = 256
-_AVERAGES: tuple[Callable[[list[float]], float], ...] = (lambda times: times[0], statistics.fmean, min, max)
-
-
-def slot_bytes(nbytes: int) -> int:
-    """Room for one operation, keeping the next one aligned."""
-    return -(-max(nbytes, 1) // 256) * 256
+_MOST_PREPARED_GROUPS = 256  # a longer loop goes round these again
+# By the value of -a: how the ranks' times become one.
+_AVERAGES: dict[int, Callable[[list[float]], float]] = {0: lambda times: times[0], 1: statistics.fmean, 2: min, 3: max}
 
 
-class Trial:
+class Measurement:
+    """One collective at one size, either in place or out of place. Every rank makes the same calls on it.
+
+    Args:
+        comm: The ranks.
+        settings: How often to run and check it.
+        buffers: The memory to run it on.
+        collective: What to run.
+        args: Its count, op and root.
+        dtype: Its type.
+        in_place: Whether the input and the output share memory.
+
+    Attributes:
+        nbytes: The size that the table shows, which is that of the larger of input and output.
+    """
+
     def __init__(
-        self, comm: Communicator, settings: Settings, memory: Memory, collective: Collective, case: Case,
+        self, comm: Communicator, settings: SweepSettings, buffers: SweepBuffers, collective: Collective, args: OpArgs,
         dtype: DataType, in_place: bool,
     ) -> None:  # fmt: skip
         self._comm = comm
         self._settings = settings
-        self._memory = memory
+        self._buffers = buffers
         self._collective = collective
-        self.case = case
+        self.args = args
         self._dtype = dtype
         self._in_place = in_place
-        self._itemsize = DTYPES[dtype].itemsize
-        self._x_bytes, self._out_bytes = (size * self._itemsize for size in collective.elements(case))
+        self._result_is_undefined = in_place and not collective.works_in_place
+        self._part_bytes = args.count * DTYPES[dtype].itemsize
+        self._x_bytes = self._part_bytes * (args.ranks if collective.split_input else 1)
+        self._out_bytes = self._part_bytes * (args.ranks if collective.split_output else 1)
         self.nbytes = max(self._x_bytes, self._out_bytes)
 
-    def _blocks(self, index: int) -> tuple[Any, Any]:
-        """Input and output of the index-th operation. They move along the buffers, to stay out of the cache."""
-        slot = slot_bytes(self.nbytes)
-        x_start = out_start = index % (self._memory.nbytes // slot) * slot
-        source = self._memory.send
-        if self._in_place and self._collective.works_in_place:
-            source, own_part = self._memory.recv, self.case.rank * self.case.count * self._itemsize
-            x_start += own_part if self._collective.split_output else 0
-            out_start += own_part if self._collective.split_input else 0
-        return source[x_start : x_start + self._x_bytes], self._memory.recv[out_start : out_start + self._out_bytes]
+    def warm_up(self) -> None:
+        """Enqueue the warm-up iterations."""
+        self._make_loop(self._settings.warmup_iters)()
 
-    def _prepared(self, index: int) -> list[Callable[[], object]]:
-        x, out = (self._memory.typed(block, self._dtype) for block in self._blocks(index))
-        calls = self._collective.calls(self.case, x, out)
-        if self._in_place and not self._collective.works_in_place:
+    def run(self) -> Timing:
+        """Time the collective, and then check its result.
+
+        Returns:
+            The figures of all ranks together.
+        """
+        seconds = self._time()
+        alg_bw = self.nbytes / seconds / 1e9
+        bus_bw = alg_bw * self._collective.bus_factor(self.args.ranks)
+        return Timing(seconds * 1e6, alg_bw, bus_bw, self._count_wrong())
+
+    def _input_and_output(self, index: int) -> tuple[Any, Any]:
+        """The bytes of operation number `index`. Each takes the buffers' next slot, to stay out of the cache."""
+        buffers = self._buffers
+        slot = slot_bytes(self.nbytes)
+        slots = buffers.nbytes // slot
+        x_start = out_start = (index % slots) * slot
+        x_buffer = buffers.send
+        if self._in_place and self._collective.works_in_place:
+            # As NCCL defines "in place", the smaller of the two is this rank's part of the larger.
+            x_buffer = buffers.recv
+            if self._collective.split_output:
+                x_start += self.args.rank * self._part_bytes
+            if self._collective.split_input:
+                out_start += self.args.rank * self._part_bytes
+        return x_buffer[x_start : x_start + self._x_bytes], buffers.recv[out_start : out_start + self._out_bytes]
+
+    def _prepare(self, index: int) -> list[Callable[[], object]]:
+        """The prepared calls of operation number `index`."""
+        x, out = (self._buffers.view_as(block, self._dtype) for block in self._input_and_output(index))
+        calls = self._collective.calls(self.args, x, out)
+        if self._result_is_undefined:
             return internal.prepare_over_one_buffer(self._comm, calls)
         return [self._comm.prepare(name, *args, **kwargs) for name, args, kwargs in calls]
 
-    def loop(self, iters: int, agg_iters: int = 1) -> Callable[[], None]:
+    def _make_loop(self, iters: int, agg_iters: int = 1) -> Callable[[], None]:
         """A function that enqueues `iters` groups of `agg_iters` operations."""
-        groups = [
-            [call for index in range(first, first + agg_iters) for call in self._prepared(index)]
-            for first in range(0, min(iters, _DISTINCT_GROUPS) * agg_iters, agg_iters)
-        ]
+        groups = []
+        for number in range(min(iters, _MOST_PREPARED_GROUPS)):
+            indices = range(number * agg_iters, (number + 1) * agg_iters)
+            groups.append([call for index in indices for call in self._prepare(index)])
 
         def enqueue() -> None:
             for calls in itertools.islice(itertools.cycle(groups), iters):
@@ -77,11 +112,12 @@ class Trial:
 
         return enqueue
 
-    def seconds(self) -> float:
-        """Of one operation, by the host's clock around the whole loop, combined over the ranks."""
+    def _time(self) -> float:
+        """The seconds of one operation, by the host's clock around the whole loop, combined over the ranks."""
         comm, settings = self._comm, self._settings
-        self.loop(1)()
-        run, graph = self.loop(settings.iters, settings.agg_iters), None
+        self._make_loop(1)()  # one untimed operation
+        run = self._make_loop(settings.iters, settings.agg_iters)
+        graph = None
         if settings.graph_launches:
             with capture(comm) as graph:
                 run()
@@ -92,34 +128,36 @@ class Trial:
         for _ in range(launches):
             run()
         comm.synchronize()
-        elapsed = (time.perf_counter() - start) / (settings.iters * settings.agg_iters * launches)
+        seconds = (time.perf_counter() - start) / (settings.iters * settings.agg_iters * launches)
         if graph:
             graph.close()
-        return _AVERAGES[settings.average](comm.all_gather_json(elapsed))
+        return _AVERAGES[settings.average](comm.all_gather_json(seconds))
 
-    def wrong(self) -> int | None:
+    def _count_wrong(self) -> int | None:
         """How many elements came out wrong, over all ranks and checks. None if there is no check."""
-        if not self._settings.checks or (self._in_place and not self._collective.works_in_place):
+        if not self._settings.checks or self._result_is_undefined:
             return None
-        return sum(self._comm.all_gather_json(sum(map(self._check, range(self._settings.checks)))))
+        wrong_here = sum(self._check(seed) for seed in range(self._settings.checks))
+        return sum(self._comm.all_gather_json(wrong_here))
 
     def _check(self, seed: int) -> int:
-        comm, case, (x, out) = self._comm, self.case, self._blocks(0)
-        op = case.op if self._collective.reduces else "none"
-        out[...] = 0xFF  # no right answer has these bits
-        self._memory.fill(x, values.pattern(self._dtype, op, case.rank, case.ranks, seed))
-        run = self.loop(1)
+        """Run the operation once on known inputs, and count this rank's wrong elements."""
+        comm, args = self._comm, self.args
+        op = args.op if self._collective.reduces else "none"
+        x, out = self._input_and_output(0)
+        out[...] = 0xFF  # no right result has these bits
+        self._buffers.fill(x, patterns.pattern(self._dtype, op, args.rank, args.ranks, seed))
+        run = self._make_loop(1)
         if self._settings.graph_launches:
             with capture(comm) as graph:
                 run()
             run = graph.replay
         run()
         comm.synchronize()
-        wrong, part_bytes = 0, case.count * self._itemsize
-        for index, source in enumerate(self._collective.sources(case)):
-            expected = np.roll(
-                values.pattern(self._dtype, op, source.rank, case.ranks, seed), -source.part * case.count
-            )
-            part = out[index * part_bytes : (index + 1) * part_bytes]
-            wrong += self._memory.count_wrong(part, expected, values.tolerance(self._dtype, op))
+        wrong = 0
+        for index, source in enumerate(self._collective.expected(args)):
+            pattern = patterns.pattern(self._dtype, op, source.rank, args.ranks, seed)
+            expected = np.roll(pattern, -source.part * args.count)  # the pattern from where that part begins
+            part = out[index * self._part_bytes : (index + 1) * self._part_bytes]
+            wrong += self._buffers.count_wrong(part, expected, patterns.tolerance(self._dtype, op))
         return wrong

@@ -23,39 +23,78 @@ TYPE_NAMES = {dtype: dtype.name for dtype in DataType} | {
     DataType.float8_e5m2: "f8e5m2",
 }
 MIN_BW_VARIABLE = "NCCL_TESTS_MIN_BW"
-_USUAL_BYTES = 32 << 20
+
+_KIB, _MIB, _GIB = 2**10, 2**20, 2**30
+_UNITS = {None: 1, "k": _KIB, "m": _MIB, "g": _GIB}
+_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:(?P<unit>[kmg])(?:i?b)?|b)?", re.ASCII)
+_DEFAULT_END = 32 * _MIB  # nccl-tests' default for both -b and -e
 
 
 def parse_size(text: str, flag: str) -> int:
-    """Bytes, with K, M and G as powers of 1,024."""
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:([kmg])(?:i?b)?|b)?", text.strip().lower(), re.ASCII)
+    """Read a size, with K, M and G as powers of 1,024.
+
+    Args:
+        text: Such as "8", "4K" or "1.5GiB".
+        flag: The flag that it came with, for the message.
+
+    Returns:
+        The bytes, rounded down.
+
+    Raises:
+        ArgumentError: The text is no size.
+    """
+    match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         raise ArgumentError(f"{flag} is {text!r}, expected a size such as 8, 4K, 32M or 1.5G")
-    return int(Fraction(match[1]) * (1 << 10 * " kmg".index(match[2] or " ")))
+    return int(Fraction(match["number"]) * _UNITS[match["unit"]])
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes of a sweep, in bytes. Iterating gives them from `first` up to at most `last`."""
+
     first: int
     last: int
-    step: int = 1 << 20
-    factor: int = 1  # wins over `step` when above 1
+    step: int = _MIB
+    factor: int = 1  # if above 1, each size is the one before times this, and `step` is ignored
 
     @classmethod
-    def from_flags(cls, b: str | None, e: str | None, i: str | None, f: int | None, *, large: bool) -> "Sizes":
-        step = 1 << 20 if i is None else parse_size(i, "-i")
-        if b is None and e is None:
-            first, last = 1 << 10, 256 << 20 if large else 16 << 20
-            f = 4 if i is None and f is None else f
+    def from_flags(
+        cls, minbytes: str | None, maxbytes: str | None, stepbytes: str | None, stepfactor: int | None, *, large: bool
+    ) -> "Sizes":
+        """Read the flags that choose the sizes. Each is None if it was not given.
+
+        Args:
+            minbytes: -b.
+            maxbytes: -e.
+            stepbytes: -i.
+            stepfactor: -f.
+            large: Whether a sweep with neither end given goes up to 256M, and not only to 16M.
+
+        Returns:
+            The sizes, of which there is at least one.
+
+        Raises:
+            ArgumentError: A text is no size, the first size exceeds the last, or the sizes would not grow.
+        """
+        step = _MIB if stepbytes is None else parse_size(stepbytes, "-i")
+        factor = stepfactor or 1
+        if maxbytes is not None:
+            last = parse_size(maxbytes, "-e")
+            first = min(_DEFAULT_END, last) if minbytes is None else parse_size(minbytes, "-b")
+        elif minbytes is not None:
+            first = parse_size(minbytes, "-b")
+            last = max(first, _DEFAULT_END)
         else:
-            last = _USUAL_BYTES if e is None else parse_size(e, "-e")
-            first = min(_USUAL_BYTES, last) if b is None else parse_size(b, "-b")
-            last = max(first, last) if e is None else last
+            first = _KIB
+            last = 256 * _MIB if large else 16 * _MIB
+            if stepbytes is None and stepfactor is None:
+                factor = 4
         if first > last:
             raise ArgumentError(f"-b is {first} bytes, expected at most -e, {last}")
-        if step == 0 and (f or 1) == 1:
+        if step == 0 and factor == 1:
             raise ArgumentError("-i is 0, expected at least 1 byte, or -f above 1")
-        return cls(first, last, step, f or 1)
+        return cls(first, last, step, factor)
 
     def __iter__(self) -> Iterator[int]:
         size = self.first
@@ -65,45 +104,70 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SweepSettings:
+    """All that a sweep does. It runs each collective at each size, with every dtype, op and root that it takes."""
+
     placement: Placement
     collectives: Sequence[str]
     dtypes: Sequence[DataType]
     ops: Sequence[str]
     roots: Sequence[int]
-    array: str
-    pass_mark: float | None  # GB/s
+    array: str  # "torch", "cupy" or "numpy"
+    min_bus_bw: float | None  # GB/s; a collective whose average is lower fails the sweep
     sizes: Sizes
     iters: int
     warmup_iters: int
-    agg_iters: int
-    graph_launches: int
-    average: int
-    cycles: int
-    checks: int
-    register: int  # 0 not, 1 locally, 2 as symmetric windows
+    agg_iters: int  # the operations in one group
+    graph_launches: int  # 0 for no graph
+    average: int  # the time to report: 0 rank 0's, 1 the mean, 2 the least, 3 the most
+    cycles: int  # how often to sweep; 0 for ever
+    checks: int  # at each size
+    register: int  # the buffers: 0 not at all, 1 locally, 2 as symmetric windows
+
+    @property
+    def endless(self) -> bool:
+        """Whether the sweep goes on until a value is wrong."""
+        return self.cycles == 0
 
     @classmethod
     def from_flags(
         cls, placement: Placement, *, collective: str, datatype: str, op: str, root: str, array: str | None,
-        min_busbw: float | None, **rest: Any,
-    ) -> "Settings":  # fmt: skip
-        if rest["graph_launches"] and placement.device == "cpu":
+        min_busbw: float | None, **fields: Any,
+    ) -> "SweepSettings":  # fmt: skip
+        """Check the command's flags, and expand each "all".
+
+        Args:
+            placement: The ranks.
+            collective: A collective's name, or "all".
+            datatype: -d.
+            op: -o.
+            root: -r.
+            array: --array, or None for the device's default.
+            min_busbw: --min-busbw, or None to go by NCCL_TESTS_MIN_BW.
+            **fields: The remaining fields, from `sizes` on, which are taken as they are.
+
+        Returns:
+            The settings.
+
+        Raises:
+            ArgumentError: A flag has no such value, or does not suit the device.
+        """
+        if fields["graph_launches"] and placement.device == "cpu":
             raise ArgumentError("-G replays CUDA graphs, and these ranks run on the CPU")
-        if rest["register"] and placement.device == "cpu":
+        if fields["register"] and placement.device == "cpu":
             raise ArgumentError("-R registers memory with NCCL, and these ranks run on the CPU")
         collective = collective.removesuffix("_perf").replace("all_to_all", "alltoall")
         if datatype in DataType.__members__:
             datatype = TYPE_NAMES[DataType[datatype]]
         return cls(
-            placement,
-            _one_or_all("the collective", collective, {name: name for name in COLLECTIVES}),
-            _one_or_all("-d", datatype, {name: dtype for dtype, name in TYPE_NAMES.items()}),
-            _one_or_all("-o", op, {name: name for name in RedOp.__members__}),
-            _one_or_all("-r", root, {str(rank): rank for rank in range(placement.ranks)}),
-            _array_library(array, placement.device),
-            _pass_mark(min_busbw),
-            **rest,
+            placement=placement,
+            collectives=_one_or_all("the collective", collective, {name: name for name in COLLECTIVES}),
+            dtypes=_one_or_all("-d", datatype, {name: dtype for dtype, name in TYPE_NAMES.items()}),
+            ops=_one_or_all("-o", op, {name: name for name in RedOp.__members__}),
+            roots=_one_or_all("-r", root, {str(rank): rank for rank in range(placement.ranks)}),
+            array=_array_library(array, placement.device),
+            min_bus_bw=_min_bus_bw(min_busbw),
+            **fields,
         )
 
 
@@ -125,14 +189,21 @@ def _array_library(name: str | None, device: str) -> str:
     return name
 
 
-def _pass_mark(min_busbw: float | None) -> float | None:
-    """The flag is the mark itself. nccl-tests' variable passes from nine tenths of its value."""
+def _min_bus_bw(flag: float | None) -> float | None:
+    """The flag as it is, or else nine tenths of the variable, as in nccl-tests."""
+    if flag is not None:
+        return _checked_bandwidth(flag, f"--min-busbw is {flag!r}")
     text = os.environ.get(MIN_BW_VARIABLE)
+    if not text:
+        return None
     try:
-        mark = 0.9 * float(text) if text and min_busbw is None else min_busbw
+        bandwidth = 0.9 * float(text)
     except ValueError:
-        mark = math.nan
-    if mark is not None and not 0 <= mark < math.inf:
-        name, value = (MIN_BW_VARIABLE, text) if min_busbw is None else ("--min-busbw", min_busbw)
-        raise ArgumentError(f"{name} is {value!r}, expected a bandwidth in GB/s")
-    return mark
+        bandwidth = math.nan
+    return _checked_bandwidth(bandwidth, f"{MIN_BW_VARIABLE} is {text!r}")
+
+
+def _checked_bandwidth(bandwidth: float, given: str) -> float:
+    if not 0 <= bandwidth < math.inf:
+        raise ArgumentError(f"{given}, expected a bandwidth in GB/s")
+    return bandwidth

@@ -1,25 +1,35 @@
 """The printed table, in the columns of nccl-tests, so that its parsers read ours."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from .. import __version__
-from .report import Report, Row, Section, Timing
+from .report import CollectiveResult, SweepReport, SweepRow, Timing
 
-_WIDTHS = (12, 12, 8, 6, 6, *(7, 6, 6, 6) * 2)
+# Each column's name, unit and width. The last four stand twice: out of place, and then in place.
+_OPERATION_COLUMNS = (
+    ("size", "(B)", 12),
+    ("count", "(elements)", 12),
+    ("type", "", 8),
+    ("redop", "", 6),
+    ("root", "", 6),
+)
+_TIMING_COLUMNS = (("time", "(us)", 7), ("algbw", "(GB/s)", 6), ("busbw", "(GB/s)", 6), ("#wrong", "", 6))
+_NAMES, _UNITS, _WIDTHS = zip(*_OPERATION_COLUMNS, *_TIMING_COLUMNS, *_TIMING_COLUMNS, strict=True)
 
 
-def _line(cells: Iterable[object]) -> str:
-    return "  ".join(str(cell).rjust(width) for cell, width in zip(cells, _WIDTHS, strict=True))
+def header(report: SweepReport, name: str) -> str:
+    """Format the comment lines above a collective's rows.
 
+    Args:
+        report: The sweep so far.
+        name: The collective.
 
-def fit(value: float, width: int) -> str:
-    """Two decimals, or as few as fit."""
-    texts = (f"{value:.2f}", f"{value:.1f}", f"{value:.0f}", f"{value:.1e}")
-    return next((text for text in texts if len(text) <= width), f"{value:.0e}")
-
-
-def header(report: Report, name: str) -> str:
-    settings, sizes = report.settings, report.settings.sizes
+    Returns:
+        The settings, the devices and the columns' titles.
+    """
+    settings = report.settings
+    sizes = settings.sizes
     step = f"{sizes.factor}(factor)" if sizes.factor > 1 else f"{sizes.step}(bytes)"
     library = f" nccl-library={report.nccl_version}" if report.nccl_version else ""
     lines = [
@@ -32,40 +42,83 @@ def header(report: Report, name: str) -> str:
         *report.notes,
         "",
         "Using devices",
-        *(
-            " Rank {rank:2} Group {group:2} Pid {pid:6} on {hostname:>10} ".format(**device)
-            + ("device {device:2} [{device_hex}] ".format(**device) if report.nccl_version else "")
-            + device["device_info"]
-            for device in report.devices
-        ),
+        *(_device_line(device, on_gpu=report.engine == "nccl") for device in report.devices),
         "",
         f"{'':52}{'out-of-place':^31}  {'in-place':^31}",
-        _line(("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2))[2:],
-        _line(("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2))[2:],
+        _align(_NAMES)[2:],  # "# " takes the place of the first two spaces
+        _align(_UNITS)[2:],
     ]
-    return _comment(lines)
+    return _as_comment(lines)
 
 
-def row(row: Row) -> str:
-    return _line((*row[:5], *_cells(row.out_of_place), *_cells(row.in_place)))
+def row_line(row: SweepRow) -> str:
+    """Format one row.
+
+    Args:
+        row: The results at one size.
+
+    Returns:
+        One line.
+    """
+    operation = (row.size, row.count, row.type, row.redop, row.root)
+    return _align((*operation, *_timing_cells(row.out_of_place), *_timing_cells(row.in_place)))
 
 
-def _cells(timing: Timing) -> tuple[str, ...]:
+def footer(report: SweepReport, result: CollectiveResult) -> str:
+    """Format the comment lines below a collective's rows.
+
+    Args:
+        report: The sweep so far.
+        result: The collective that has just ended.
+
+    Returns:
+        The count of wrong values and the average bandwidth, with whether each passes.
+    """
+    bandwidth_status = ""
+    if result.min_bus_bw is not None:
+        bandwidth_status = "OK" if result.fast_enough else "FAILED"
+    lines = [
+        f"Out of bounds values : {result.wrong} {'FAILED' if result.wrong else 'OK'}",
+        f"Avg bus bandwidth    : {result.bus_bw:g} {bandwidth_status}",
+        report.label,
+        "",
+        f"Collective test concluded: {result.name}",
+    ]
+    return _as_comment(lines)
+
+
+def fit(value: float, width: int) -> str:
+    """Format a number for a narrow column.
+
+    Args:
+        value: The number.
+        width: The column's characters.
+
+    Returns:
+        The number with two decimals, or with as many as fit, or else with an exponent.
+    """
+    for spec in (".2f", ".1f", ".0f", ".1e"):
+        text = format(value, spec)
+        if len(text) <= width:
+            return text
+    return f"{value:.0e}"
+
+
+def _device_line(device: dict[str, Any], *, on_gpu: bool) -> str:
+    template = " Rank {rank:2} Group {group:2} Pid {pid:6} on {hostname:>10} "
+    if on_gpu:
+        template += "device {device:2} [{device_hex}] "
+    return (template + "{device_info}").format(**device)
+
+
+def _timing_cells(timing: Timing) -> tuple[str, ...]:
     wrong = "N/A" if timing.nwrong is None else f"{timing.nwrong:g}"
     return fit(timing.time, 7), fit(timing.alg_bw, 6), fit(timing.bus_bw, 6), wrong
 
 
-def footer(report: Report, section: Section) -> str:
-    verdict = "" if section.pass_mark is None else "OK" if section.fast_enough else "FAILED"
-    lines = [
-        f"Out of bounds values : {section.wrong} {'FAILED' if section.wrong else 'OK'}",
-        f"Avg bus bandwidth    : {section.bus_bw:g} {verdict}",
-        report.label,
-        "",
-        f"Collective test concluded: {section.name}",
-    ]
-    return _comment(lines)
+def _align(cells: Iterable[object]) -> str:
+    return "  ".join(str(cell).rjust(width) for cell, width in zip(cells, _WIDTHS, strict=True))
 
 
-def _comment(lines: list[str]) -> str:
+def _as_comment(lines: list[str]) -> str:
     return "\n".join(f"# {line}".rstrip() for line in lines)

@@ -9,6 +9,7 @@ from ..timing import DEFAULT_TIMEOUT
 
 
 def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
+    """An option that --help lists under the heading `panel`."""
     return typer.Option(*names, help=help, rich_help_panel=panel, **more)
 
 
@@ -83,11 +84,11 @@ def bench(
     ] = None,
 ) -> None:
     """Measure bus bandwidth, with the flags and the table of nccl-tests."""
-    from ..bench import Files, Settings, Sizes, run
+    from ..bench import OutputFiles, Sizes, SweepSettings, run
     from ..cluster.launch.placement import choose_ranks
 
     placement = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
-    settings = Settings.from_flags(
+    settings = SweepSettings.from_flags(
         placement,
         collective=collective,
         datatype=datatype,
@@ -105,4 +106,5 @@ def bench(
         checks=check,
         register=local_register,
     )
-    raise typer.Exit(0 if run(settings, Files(output_file, json, csv, plot)) else 1)
+    passed = run(settings, OutputFiles(new_json=output_file, json=json, csv=csv, plot=plot))
+    raise typer.Exit(0 if passed else 1)

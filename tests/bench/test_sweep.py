@@ -6,9 +6,10 @@ import itertools
 import numpy as np
 import pytest
 
-from pynccl_lite.bench import Settings, Sizes, sweep, values
+from pynccl_lite.bench import Sizes, SweepSettings, patterns
 from pynccl_lite.bench.collectives import REDUCED
 from pynccl_lite.bench.settings import parse_size
+from pynccl_lite.bench.sweep import run_sweep
 from pynccl_lite.bench.table import fit
 from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.nccl import DataType
@@ -17,21 +18,18 @@ from ..arrays import dtype_named
 
 
 def run(comm, xp, nbytes, **flags):
-    usual = {
-        "collective": "all_reduce",
-        "datatype": "float",
-        "op": "sum",
-        "root": "0",
-        "min_busbw": None,
-        "register": 0,
-    }
+    """Sweep over one size, require that it passes, and return its rows."""
+    operation = {"collective": "all_reduce", "datatype": "float", "op": "sum", "root": "0", "register": 0}
     loop = {"iters": 1, "warmup_iters": 0, "agg_iters": 1, "graph_launches": 0, "average": 1, "cycles": 1, "checks": 1}
+    flags = operation | loop | flags
     placement = Placement(comm.world_size, comm.device.type, False, 60)
-    settings = Settings.from_flags(placement, array=xp.library, sizes=Sizes(nbytes, nbytes), **usual | loop | flags)
-    report = sweep(comm, settings)
+    settings = SweepSettings.from_flags(
+        placement, array=xp.library, min_busbw=None, sizes=Sizes(nbytes, nbytes), **flags
+    )
+    report = run_sweep(comm, settings)
     assert report.engine == comm.engine
     assert report.passed
-    return [row for section in report.sections for row in section.rows]
+    return [row for result in report.results for row in result.rows]
 
 
 @pytest.mark.sizes(1, 2)
@@ -65,8 +63,8 @@ def test_inputs_reduce_exactly_in_their_own_type_in_either_order(ranks):
     ops = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
     for dtype, (op, ufunc) in itertools.product(DataType, ops.items()):
         own = dtype_named(dtype.name)
-        inputs = [values.pattern(dtype, op, rank, ranks, 0).view(own) for rank in range(ranks)]
-        expected = values.pattern(dtype, op, REDUCED, ranks, 0)
+        inputs = [patterns.pattern(dtype, op, rank, ranks, 0).view(own) for rank in range(ranks)]
+        expected = patterns.pattern(dtype, op, REDUCED, ranks, 0)
         for order in (inputs, inputs[::-1]):
             assert functools.reduce(ufunc, order).tobytes() == expected.tobytes(), (dtype, op)
         assert len(set(expected.tolist())) > 1
