@@ -42,28 +42,42 @@ def zero_study(
     from ..bench import zero
     from ..cluster.launch.placement import choose_ranks
 
+    layers = layers or zero.LAYERS
     if estimate is not None:
-        of_a_run = {"out": out, "device": device, "width": width, "cycles": cycles, "warmup": warmup}
-        of_a_run |= {"share-gpu": share_gpu or None, "profile-capture": profile_capture or None}
-        if flag := next((name for name, value in of_a_run.items() if value is not None), None):
-            raise ArgumentError(f"--estimate runs nothing, so --{flag} has no effect; leave it out")
-        return _estimate(estimate, ranks, layers or zero.LAYERS, json)
+        for flag, is_given in (
+            ("--out", out is not None),
+            ("--device", device is not None),
+            ("--width", width is not None),
+            ("--cycles", cycles is not None),
+            ("--warmup", warmup is not None),
+            ("--share-gpu", share_gpu),
+            ("--profile-capture", profile_capture),
+        ):
+            if is_given:
+                raise ArgumentError(f"--estimate runs nothing, so {flag} has no effect; leave it out")
+        _print_estimate(estimate, ranks, layers, json)
+        return
     if out is None:
         raise ArgumentError("--out is missing, expected a folder for the results, or --estimate")
-    place = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
-    if profile_capture and place.device != "cuda":
+    placement = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
+    if profile_capture and placement.device != "cuda":
         raise ArgumentError("--profile-capture needs a GPU, but the ranks would run on the CPU")
-    steps = (cycles or 50, warmup or 10) if place.has_own_gpus else (cycles or 6, warmup or 2)
-    plan = zero.Plan(
-        place.ranks, zero.WIDTH if width is None else width, layers or zero.LAYERS, *steps, profile_capture
+    settings = zero.StudySettings(
+        ranks=placement.ranks,
+        width=zero.WIDTH if width is None else width,
+        layers=layers,
+        cycles=cycles or (50 if placement.has_own_gpus else 6),
+        warmup=warmup or (10 if placement.has_own_gpus else 2),
+        profile_capture=profile_capture,
     )
-    if place.rank:  # it leaves the exit status to rank 0, which a launcher would otherwise kill in mid-write
-        zero.run(place, plan, out)
+    if placement.rank != 0:
+        # Only rank 0 exits with a failed check. If this rank did, the launcher would kill rank 0 in mid-write.
+        zero.run(placement, settings, out)
         return
     zero.make_folder(out)
-    write = json_writer(json)
-    report = zero.run(place, plan, out)
-    write(report.as_json())
+    write_json = json_writer(json)
+    report = zero.run(placement, settings, out)
+    write_json(report.as_json())
     if str(json) != "-":
         print(f"{zero.summary(report)}\nWrote {out}")
     for check in report.failures:
@@ -71,7 +85,7 @@ def zero_study(
     raise typer.Exit(1 if report.failures else 0)
 
 
-def _estimate(parameters: float, ranks: int | None, units: int, json: Path | None) -> None:
+def _print_estimate(parameters: float, ranks: int | None, units: int, json: Path | None) -> None:
     from ..bench import zero
 
     if not 1 <= parameters <= _MOST_PARAMETERS:
@@ -79,6 +93,7 @@ def _estimate(parameters: float, ranks: int | None, units: int, json: Path | Non
     if ranks is None:
         raise ArgumentError("--estimate needs --ranks")
     rows = zero.estimate(parameters, ranks, units)
-    json_writer(json)({"estimate": True, "parameters": parameters, "ranks": ranks, "units": units, "configs": rows})
+    write_json = json_writer(json)
+    write_json({"estimate": True, "parameters": parameters, "ranks": ranks, "units": units, "configs": rows})
     if str(json) != "-":
         print(zero.estimate_text(rows, parameters, ranks, units), end="")

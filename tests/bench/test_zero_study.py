@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -10,13 +11,13 @@ import torch
 from typer.testing import CliRunner
 
 from pynccl_lite import ArgumentError, cuda
-from pynccl_lite.bench.zero import Plan, Report, summary, workload
-from pynccl_lite.bench.zero.checks import judge
-from pynccl_lite.bench.zero.study import study
+from pynccl_lite.bench.zero import StudyReport, StudySettings, summary
+from pynccl_lite.bench.zero.checks import run_checks
+from pynccl_lite.bench.zero.study import run_study
 from pynccl_lite.bench.zero.tables import tabulate
 from pynccl_lite.bench.zero.traces import memory_growth, nccl_kernels
+from pynccl_lite.bench.zero.workload import ShardedRun
 from pynccl_lite.cli import app
-from pynccl_lite.parallel.sharding.reducer import Reducer
 
 from ..programs import python, script, torchrun
 
@@ -28,7 +29,7 @@ MIB = 2**20
 
 
 def small_study(comm, width=64, layers=2):
-    return study(comm, Plan(comm.world_size, width, layers, cycles=1, warmup=1))
+    return run_study(comm, StudySettings(comm.world_size, width, layers, cycles=1, warmup=1))
 
 
 def failures(checks):
@@ -51,7 +52,8 @@ def assert_factors(rows, expected):
 @pytest.mark.sizes(4)
 def test_state_traffic_weights_and_memory_at_four_ranks(ranks):
     report = ranks(small_study, 128, 3)[0]
-    tables, layer = report.tables, 128 * 128 * 4
+    tables = report.tables
+    layer = 128 * 128 * 4
     assert not failures(report.checks)
     assert_factors(tables["state_accounting"], AT_FOUR_RANKS)
     assert_factors(tables["zero_state_model"], AT_FOUR_RANKS)
@@ -67,11 +69,12 @@ def test_state_traffic_weights_and_memory_at_four_ranks(ranks):
     assert min(row["moved"] for row in tables["numeric_equivalence"]) > 2e-2
     assert report.manifest["replicates"] == [CONFIGS, CONFIGS[::-1]]
     # Between steps: weights, two moments and the batch. At the peak: gradients too, or gathered weights.
-    whole, batch = 3 * layer, 2 * 16 * 128 * 4
+    model = 3 * layer
+    batch = 2 * 16 * 128 * 4
     sizes = zip((3, 1.5, 1.5, 0.75, 0.75, 0.75, 0.75), (1, 1, 1 / 3, 1, 2 / 3, 2 / 3, 2 / 3), strict=True)
     for row, (steady, more) in zip(tables["performance_summary"], sizes, strict=True):
-        assert row["steady_median_mib"] * MIB == pytest.approx(steady * whole + batch, abs=16)
-        assert more <= (row["peak_max_mib"] - row["steady_median_mib"]) * MIB / whole < more + 1.5
+        assert row["steady_median_mib"] * MIB == pytest.approx(steady * model + batch, abs=16)
+        assert more <= (row["peak_max_mib"] - row["steady_median_mib"]) * MIB / model < more + 1.5
         assert 0 < row["backward_median_ms"] < row["step_median_ms"]
 
 
@@ -80,7 +83,7 @@ def test_state_traffic_weights_and_memory_at_four_ranks(ranks):
 def test_padding_is_expected_where_the_ranks_do_not_divide_a_layer(comm):
     report = small_study(comm, 17)
     assert not failures(report.checks)
-    # 289 elements take 292 when whole, and 3 x 100 when cut.
+    # 289 elements take 292 when unsharded, and 3 x 100 when sharded.
     assert {row["payload_bytes"] for row in report.tables["collectives"]} == {2 * 292 * 4, 2 * 1200, 3 * 1200}
     assert report.tables["state_accounting"][1]["sum_local_parameter_factor"] == pytest.approx(900 / 289)
 
@@ -88,22 +91,22 @@ def test_padding_is_expected_where_the_ranks_do_not_divide_a_layer(comm):
 @pytest.mark.host
 @pytest.mark.sizes(2)
 def test_a_wrong_gradient_scale_a_stray_buffer_and_a_leak_are_each_found(comm):
-    reduce, start, kept = Reducer._reduce, workload.Run.__init__, []
+    leaked = []
 
-    def summing_at_stage_2(self, *args):
-        reduce(self, *args)
-        if self._settings.stage == 2:
-            self._flights[-1].shard.mul_(2)
+    class FaultyRun(ShardedRun):
+        def __init__(self, comm, config, workload):
+            super().__init__(comm, config, workload)
+            self.stage = config.stage
+            if self.stage == 1 and comm.rank == 1:
+                leaked.append(torch.zeros(1000))
 
-    def leaking_at_stage_1(self, comm, config, recipe):
-        start(self, comm, config, recipe)
-        if config.stage == 1 and comm.rank == 1:
-            kept.append(torch.zeros(1000))
+        def update(self):
+            if self.stage == 2:  # as if the two ranks' gradients were summed, and not averaged
+                for parameter in self.model.parameters():
+                    parameter.grad.mul_(2)
+            super().update()
 
-    with (
-        mock.patch.object(Reducer, "_reduce", summing_at_stage_2),
-        mock.patch.object(workload.Run, "__init__", leaking_at_stage_1),
-    ):
+    with mock.patch("pynccl_lite.bench.zero.measure.ShardedRun", FaultyRun):
         report = small_study(comm)
     failed = failures(report.checks)
     assert list(failed) == ["memory_released", "numeric_equivalence"]
@@ -123,10 +126,14 @@ def test_a_scale_that_every_stage_shares_fails_the_command_which_still_writes_it
             sys.modules["torch"] = None  # only the ranks need it
             main()
         else:
-            from pynccl_lite.parallel.sharding.reducer import Reducer
+            from pynccl_lite.bench.zero.workload import ShardedRun
 
-            reduce = Reducer._reduce
-            Reducer._reduce = lambda self, *args: (reduce(self, *args), self._flights[-1].shard.mul_(1.1))
+            def scale_and_update(self, update=ShardedRun.update):
+                for parameter in self.model.parameters():
+                    parameter.grad.mul_(1.1)
+                update(self)
+
+            ShardedRun.update = scale_and_update
             sys.modules["matplotlib"] = None
     """
     (tmp_path / "zero_study.png").write_text("an earlier study's")
@@ -142,7 +149,8 @@ def test_a_scale_that_every_stage_shares_fails_the_command_which_still_writes_it
 
 
 def test_it_joins_a_launchers_job_and_writes_every_file(tmp_path):
-    out, env = tmp_path / "new" / "folder", {"CUBLAS_WORKSPACE_CONFIG": ":4096:2", "A_SECRET": "hunter2"}
+    out = tmp_path / "new" / "folder"
+    env = {"CUBLAS_WORKSPACE_CONFIG": ":4096:2", "A_SECRET": "hunter2"}
     output = torchrun(2, *STUDY, "--device", "cpu", "--out", out, *BRIEFLY, env=env).stdout
     assert output == f"{(out / 'summary.md').read_text()}\nWrote {out}\n"
     assert "the times say nothing of NCCL" in output
@@ -150,15 +158,18 @@ def test_it_joins_a_launchers_job_and_writes_every_file(tmp_path):
     assert (out / "zero_study.png").read_bytes().startswith(b"\x89PNG")
     assert_factors(read(out, "state_accounting"), [(2, 2, 4), (2, 2, 2), (2, 1, 2), *[(1, 1, 2)] * 4])
     assert len(read(out, "performance_steps")) == 7 * 2 * 2  # configs, replicates, ranks
-    manifest = json.loads(text := (out / "manifest.json").read_text())
+    text = (out / "manifest.json").read_text()
+    manifest = json.loads(text)
     assert (manifest["ok"], manifest["engine"], manifest["versions"]["torch"]) == (True, "host", torch.__version__)
     assert manifest["environment"]["CUBLAS_WORKSPACE_CONFIG"] == ":4096:2"
     assert "hunter2" not in text
 
 
 def gpu_study(folder, ranks, *flags):
-    place = "--ranks", ranks, "--device", "cuda", *["--share-gpu"] * (cuda.device_count() < ranks)
-    python(*STUDY, *place, "--out", folder, *BRIEFLY, *flags)
+    placement = ["--ranks", ranks, "--device", "cuda"]
+    if cuda.device_count() < ranks:
+        placement.append("--share-gpu")
+    python(*STUDY, *placement, "--out", folder, *BRIEFLY, *flags)
     return json.loads((folder / "manifest.json").read_text())
 
 
@@ -222,9 +233,7 @@ def test_traces_are_read_for_nccls_kernels_and_for_memory():
 @pytest.fixture
 def measured():
     """What 4 GPUs might measure on the default workload. Step i takes i ms on rank 3, and less on the others."""
-    ranks = [
-        {name: [] for name in ("allocations", "releases", "weights", "replicas", "steps", "traffic")} for _ in "0123"
-    ]
+    ranks = [defaultdict(list) for _ in range(4)]
     for rank, tables in enumerate(ranks):
         for name, factors, gathers in zip(CONFIGS, AT_FOUR_RANKS, (0, 8, 8, 8, 15, 15, 15), strict=True):
             key = {"config": name, "rank": rank}
@@ -238,16 +247,19 @@ def measured():
                 memory = {"steady_bytes": MIB, "peak_bytes": (374 + rank) * MIB, "workspace_bytes": 64 * MIB}
                 tables["steps"].append(key | times | memory)
             counts = {"all_gather": gathers, "reduce_scatter": 8} if gathers else {"all_reduce": 8}
-            calls, kernels = ({kind: [each] * n for kind, n in counts.items()} for each in (16 * MIB, 1.0))
+            calls = {operation: [16 * MIB] * count for operation, count in counts.items()}
+            kernels = {operation: [1.0] * count for operation, count in counts.items()}
             tables["traffic"].append(key | {"calls": calls, "kernels": kernels, "window_ms": 30})
     return ranks
 
 
 def report_of(measured):
-    plan, label = Plan(4, 2048, 8, 3, 1), "on a shared GPU"
+    settings = StudySettings(ranks=4, width=2048, layers=8, cycles=3, warmup=1)
+    label = "on a shared GPU"
     manifest = {"label": label, "engine": "nccl", "hardware": [{"name": "a GPU"}], "versions": {}}
-    tables = tabulate(plan, measured, label)
-    return Report(plan, manifest | {"cublas_workspace_bytes": [64 * MIB] * 4}, tables, judge(plan, tables))
+    manifest["cublas_workspace_bytes"] = [64 * MIB] * 4
+    tables = tabulate(settings, measured, label)
+    return StudyReport(settings, manifest, tables, run_checks(settings, tables))
 
 
 def test_statistics_follow_the_slowest_rank_and_published_peaks_stand_beside_ours(measured):
@@ -284,7 +296,8 @@ def test_statistics_follow_the_slowest_rank_and_published_peaks_stand_beside_our
 def test_each_fault_fails_its_own_check(measured, table, rank, change, check, words):
     measured[rank][table][-1] |= change
     report = report_of(measured)
-    assert list(failed := failures(report.checks)) == [check]
+    failed = failures(report.checks)
+    assert list(failed) == [check]
     assert failed[check].startswith("zero3_none")
     assert words in failed[check]
     assert json.loads(json.dumps(report.as_json(), allow_nan=False))["ok"] is False
@@ -296,6 +309,7 @@ def test_an_estimate_is_labelled_follows_zeros_arithmetic_and_loads_no_torch(tmp
     assert done.stdout.startswith("An estimate")
     assert "104.308" in done.stdout  # 16 bytes a parameter, in GiB
     assert " torch\n" not in done.stderr
+    assert " ml_dtypes\n" not in done.stderr
     rows = {row.pop("config"): row for row in json.loads((tmp_path / "out.json").read_text())["configs"]}
     per_parameter = [16, 8 + 8 / 512, 4 + 12 / 512, *[16 / 512] * 4]
     assert [rows[name]["state_bytes"] / 7e9 for name in CONFIGS] == pytest.approx(per_parameter)

@@ -9,24 +9,46 @@ from ...comm.start import start_or_join
 from . import files
 from .files import make_folder
 from .formulas import estimate
-from .plan import LAYERS, WIDTH, Plan
-from .report import Report
+from .report import StudyReport
+from .settings import LAYERS, WIDTH, StudySettings
 from .summary import estimate_text, summary
 
-__all__ = ["LAYERS", "WIDTH", "Plan", "Report", "estimate", "estimate_text", "make_folder", "run", "summary"]
+__all__ = [
+    "LAYERS",
+    "WIDTH",
+    "StudyReport",
+    "StudySettings",
+    "estimate",
+    "estimate_text",
+    "make_folder",
+    "run",
+    "summary",
+]
 
 
-def run(place: Placement, plan: Plan, folder: Path) -> Report:
-    """Start or join the ranks, and write the results, whether or not the checks pass."""
-    return start_or_join(place, _be_rank, plan, folder)
+def run(placement: Placement, settings: StudySettings, folder: Path) -> StudyReport:
+    """Start or join the ranks, run the study, and write its results, whether or not the checks pass.
+
+    Args:
+        placement: The ranks.
+        settings: The model's size, and the steps to time.
+        folder: Where rank 0 writes the results. `make_folder` has made it.
+
+    Returns:
+        The results.
+
+    Raises:
+        Error: A rank failed.
+    """
+    return start_or_join(placement, _run_rank, settings, folder)
 
 
-def _be_rank(comm: Communicator, plan: Plan, folder: Path) -> Report:
+def _run_rank(comm: Communicator, settings: StudySettings, folder: Path) -> StudyReport:
     if comm.device.type == "cpu":  # every timed step is profiled there, and each start and stop would be logged
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    from .study import study
+    from .study import run_study  # it imports torch
 
-    report = study(comm, plan)
+    report = run_study(comm, settings)
     if comm.rank == 0:
         files.write(report, folder)
     comm.barrier()

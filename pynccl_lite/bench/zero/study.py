@@ -13,25 +13,36 @@ from ... import __version__
 from ...comm import Communicator
 from ...comm.internal import NcclInfo, nccl_info
 from ..report import label_for
-from .checks import judge
+from .checks import run_checks
 from .measure import measure
-from .plan import BATCH, CONFIGS, REPLICATES, Plan
-from .report import Report
+from .report import StudyReport
+from .settings import BATCH, CONFIGS, REPLICATES, StudySettings
 from .tables import tabulate
-from .workload import RATES, prepare
+from .workload import LEARNING_RATES, make_workload
 
-_VARIABLES = "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE"
+# The manifest records these, since they change memory or rounding, and all of NCCL's.
+_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "NVIDIA_TF32_OVERRIDE")
 
 
-def study(comm: Communicator, plan: Plan) -> Report:
+def run_study(comm: Communicator, settings: StudySettings) -> StudyReport:
+    """Measure every config, and check the results. Every rank calls it.
+
+    It turns TF32 off for the whole process, and may lower torch's number of threads.
+
+    Args:
+        comm: The ranks.
+        settings: The model's size, and the steps to time.
+
+    Returns:
+        The results of all ranks.
+    """
     torch.set_float32_matmul_precision("highest")
-    if "OMP_NUM_THREADS" not in os.environ:  # or ranks that each take every core slow one another down
-        neighbours = comm.all_gather_json(host := socket.gethostname()).count(host)
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // neighbours)))
+    if "OMP_NUM_THREADS" not in os.environ:
+        _share_the_cores(comm)
     nccl = nccl_info(comm)
     started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-    recipe, reference = prepare(comm, plan)
-    everyones = comm.all_gather_json(measure(comm, plan, recipe, reference))
+    workload, reference = make_workload(comm, settings)
+    measured_by_rank = comm.all_gather_json(measure(comm, settings, workload, reference))
     devices = comm.all_gather_json(_hardware(comm, nccl))
     shared = nccl is not None and len({device["uuid"] for device in devices}) < len(devices)
     label = label_for(comm.world_size, on_gpus=nccl is not None, shared=shared)
@@ -48,18 +59,36 @@ def study(comm: Communicator, plan: Plan) -> Report:
             "nccl": nccl.library.version if nccl else None,
         },
         "hardware": devices,
-        "cublas_workspace_bytes": [rows["allocations"][0]["workspace_bytes"] for rows in everyones],
-        "environment": {name: os.environ.get(name) for name in _VARIABLES}
-        | {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")},
-        "workload": asdict(plan)
-        | {"batch": BATCH, "model_bytes": plan.model_bytes, "dtype": "float32"}
-        | {"float32_matmul_precision": torch.get_float32_matmul_precision()}
-        | {"optimizer": "AdamW", "learning_rates": list(RATES), "eps": recipe.eps},
+        "cublas_workspace_bytes": [measured["allocations"][0]["workspace_bytes"] for measured in measured_by_rank],
+        "environment": _environment(),
+        "workload": {
+            **asdict(settings),
+            "batch": BATCH,
+            "model_bytes": settings.model_bytes,
+            "dtype": "float32",
+            "float32_matmul_precision": torch.get_float32_matmul_precision(),
+            "optimizer": "AdamW",
+            "learning_rates": list(LEARNING_RATES),
+            "eps": workload.eps,
+        },
         "configs": [config._asdict() for config in CONFIGS],
         "replicates": [[config.name for config in order] for order in REPLICATES],
     }
-    tables = tabulate(plan, everyones, label)
-    return Report(plan, manifest, tables, judge(plan, tables))
+    tables = tabulate(settings, measured_by_rank, label)
+    return StudyReport(settings, manifest, tables, run_checks(settings, tables))
+
+
+def _share_the_cores(comm: Communicator) -> None:
+    """Keep torch to this rank's share of its machine. Ranks that each take every core slow one another down."""
+    host = socket.gethostname()
+    ranks_here = comm.all_gather_json(host).count(host)
+    share = len(os.sched_getaffinity(0)) // ranks_here
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), share)))
+
+
+def _environment() -> dict[str, str | None]:
+    names = [*_VARIABLES, *sorted(name for name in os.environ if name.startswith("NCCL_"))]
+    return {name: os.environ.get(name) for name in names}
 
 
 def _hardware(comm: Communicator, nccl: NcclInfo | None) -> dict[str, Any]:

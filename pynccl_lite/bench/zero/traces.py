@@ -7,19 +7,37 @@ from typing import Any
 
 Events = list[dict[str, Any]]
 
+# It finds "AllGather" in "ncclDevKernel_AllGather_RING_LL".
 _NCCL_KERNEL = re.compile(r"\bnccl\w*?Kernel_?([A-Za-z]*)")
 
 
 def nccl_kernels(events: Events) -> dict[str, list[float]]:
-    """Each kernel's milliseconds, under its operation as the call record spells it."""
+    """Find NCCL's kernels.
+
+    Args:
+        events: A trace with CUDA's activity.
+
+    Returns:
+        Each kernel's milliseconds, under its operation as a communicator's history spells it, such as "all_gather".
+    """
     found = defaultdict(list)
     for event in events:
         if event.get("cat") == "kernel" and (match := _NCCL_KERNEL.search(event["name"])):
-            found[re.sub(r"\B(?=[A-Z])", "_", match[1]).lower() or "unnamed"].append(event["dur"] / 1e3)
+            snake_case = re.sub(r"\B(?=[A-Z])", "_", match[1]).lower()
+            found[snake_case or "unnamed"].append(event["dur"] / 1e3)
     return dict(found)
 
 
 def memory_growth(events: Events) -> int:
-    """The most bytes by which allocations ever exceeded what was freed."""
-    changes = sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"])
-    return max(itertools.accumulate((int(event["args"]["Bytes"]) for event in changes), initial=0))
+    """Find the peak of memory.
+
+    Args:
+        events: A trace with allocations.
+
+    Returns:
+        The most bytes by which memory ever exceeded that at the trace's start.
+    """
+    changes = [event for event in events if event.get("name") == "[memory]"]
+    changes.sort(key=lambda event: event["ts"])
+    sizes = [int(event["args"]["Bytes"]) for event in changes]  # negative where memory is freed
+    return max(itertools.accumulate(sizes, initial=0))
