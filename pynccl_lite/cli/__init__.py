@@ -1,4 +1,8 @@
-"""The `pynccl-lite` command: one file a subcommand, which parses, calls and prints."""
+"""The `pynccl-lite` command. Each subcommand has a file, which parses its flags, makes one call, and prints.
+
+A subcommand's docstring is its text in --help, so its parameters are described by their `help=` instead. It imports
+what does its work only when it runs, so that no command pays for the imports of the others.
+"""
 
 import io
 import os
@@ -34,23 +38,35 @@ app.command()(zero_study)
 
 
 @app.callback(invoke_without_command=True)
-def _top(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _top_level(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """NCCL collectives from pure Python."""
     if version:
         print(f"pynccl-lite {__version__}")
         raise typer.Exit
 
 
-def main() -> None:
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would take a closed stream's number
+def _reopen_closed_streams() -> None:
+    """Point a closed stdin, stdout or stderr at /dev/null. Otherwise the next socket would get its number."""
+    descriptor = os.open(os.devnull, os.O_RDWR)  # this takes the lowest free number
+    while descriptor <= 2:
         os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
     os.close(descriptor)
+
+
+def main() -> None:
+    """Run the command that `sys.argv` names.
+
+    Raises:
+        SystemExit: With 0 for success, 1 for a failure, and 2 for bad arguments.
+    """
+    _reopen_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="pynccl-lite")
     except (Error, OSError) as error:
-        # One of our own errors, or the system's, says all there is to say. Any other needs its traceback.
+        # Our own errors and the system's explain themselves. Any other exception in a rank needs its traceback.
         if isinstance(error, RankException):
             print(error.__cause__, file=sys.stderr)
         print(f"error: {error}", file=sys.stderr)

@@ -14,7 +14,17 @@ ShareGpuOption = Annotated[bool, typer.Option("--share-gpu", help="Put all ranks
 
 
 def json_writer(path: Path | None) -> Callable[[object], None]:
-    """Try the file now, so that results are not lost to a mistyped name. "-" is standard output."""
+    """Open the file of a --json flag before the work starts, so that its results are not lost to a mistyped name.
+
+    Args:
+        path: The file, "-" for standard output, or None to write nothing.
+
+    Returns:
+        A function that writes a value there as JSON, in place of what the file held.
+
+    Raises:
+        ArgumentError: The file cannot be written. The returned function may raise this too.
+    """
 
     def write(text: str, mode: str) -> None:
         try:
@@ -26,5 +36,5 @@ def json_writer(path: Path | None) -> Callable[[object], None]:
         except OSError as error:
             raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 
-    write("", "a")
+    write("", "a")  # appending nothing tries the file, and keeps what it holds
     return lambda value: write(json.dumps(value, indent=2) + "\n", "w")
