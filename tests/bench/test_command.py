@@ -1,13 +1,19 @@
 """`pynccl-lite bench` as a user runs it."""
 
+import contextlib
 import csv
+import io
 import json
+import os
+import sys
+from unittest import mock
 
 import pytest
 
-from pynccl_lite import cuda
+from pynccl_lite import Communicator, cuda
+from pynccl_lite.cli import main
 
-from ..programs import python, torchrun
+from ..programs import free_port, python, torchrun
 
 BENCH = "-m", "pynccl_lite", "bench"
 # nccl-tests' README, for 3 ranks.
@@ -16,7 +22,31 @@ FACTORS |= dict.fromkeys(("all_gather", "reduce_scatter", "alltoall", "gather", 
 
 
 def bench(flags, *more, **options):
+    """Run the command as a new process, which starts its own ranks."""
     return python(*BENCH, *flags.split(), *more, **options)
+
+
+def bench_here(flags, *more, status=0):
+    """Run the command in this process, and return what it printed on stdout and on stderr."""
+    with (
+        mock.patch.object(sys, "argv", ["pynccl-lite", "bench", *flags.split(), *map(str, more)]),
+        mock.patch.object(sys, "excepthook", sys.excepthook),  # typer replaces it
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    assert ended.value.code == status, stderr.getvalue()
+    return stdout.getvalue(), stderr.getvalue()
+
+
+def bench_as_a_job(comm, flags, *more, status=0, env=None):
+    """Run the command on the shared ranks, as if a launcher had started them. Each returns what rank 0 printed."""
+    port = comm.broadcast_json(free_port())
+    job = {"RANK": comm.rank, "WORLD_SIZE": comm.world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in job.items()} | (env or {})):
+        output, _ = bench_here(flags, *more, status=status)
+    return comm.broadcast_json(output)
 
 
 def rows(output):
@@ -24,7 +54,8 @@ def rows(output):
 
 
 def test_no_arguments_sweeps_whatever_the_machine_has():
-    output, gpus = bench("-n 2" if cuda.device_count() else "").stdout, cuda.device_count()
+    gpus = cuda.device_count()
+    output = bench("-n 2" if gpus else "").stdout
     assert [int(row[0]) for row in rows(output)][:8] == [1024 * 4**power for power in range(8)]
     assert {0: "host engine, 2 CPU rank", 1: "2 ranks on a shared GPU"}.get(gpus, "one GPU each") in output
     assert "# Out of bounds values : 0 OK\n# Avg bus bandwidth    : " in output
@@ -69,37 +100,48 @@ def test_table_json_csv_and_plot_agree_and_follow_nccl_tests(tmp_path):
     assert report["average_bus_bandwidth"]["bandwidth"] == pytest.approx(sum(bandwidths) / len(bandwidths))
 
 
-def test_steps_cycles_and_no_check():
-    table = rows(bench("broadcast --device cpu -b 0 -e 16 -i 8 -N 2 -c 0 -a 3 -m 3 -w 0 -d float16").stdout)
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_steps_cycles_and_no_check(comm):
+    table = rows(bench_as_a_job(comm, "broadcast --device cpu -b 0 -e 16 -i 8 -N 2 -c 0 -a 3 -m 3 -w 0 -d float16"))
     assert [(row[0], row[1], row[2], row[8]) for row in table] == [
         (str(2 * n), str(n), "half", "N/A") for n in (0, 4, 8)
     ] * 2
 
 
+@pytest.mark.host
+@pytest.mark.sizes(2)
 @pytest.mark.parametrize(
     ("flags", "env", "status"),
     [("--min-busbw 1e6", {}, 1), ("--min-busbw 1e-9", {}, 0), ("", {"NCCL_TESTS_MIN_BW": "1e6"}, 1)],
 )
-def test_pass_mark_sets_the_exit_status(tmp_path, flags, env, status):
-    output = bench(f"--device cpu -e 1K {flags} --json", tmp_path / "out.json", env=env, status=status).stdout
+def test_a_minimum_bandwidth_sets_the_exit_status(comm, tmp_path, flags, env, status):
+    output = bench_as_a_job(comm, f"--device cpu -e 1K {flags} --json", tmp_path / "out.json", env=env, status=status)
     assert ("FAILED" in output) == bool(status)
     assert json.loads((tmp_path / "out.json").read_text())["average_bus_bandwidth"]["okay"] is (not status)
 
 
+def test_a_failed_sweep_fails_the_process_that_started_the_ranks():
+    assert "FAILED" in bench("--device cpu -g 1 -e 1K --min-busbw 1e6", status=1).stdout
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
 @pytest.mark.parametrize("cycles", [1, 0])
-def test_one_wrong_element_a_rank_is_counted_and_fails_the_run(tmp_path, cycles):
-    fault = """if True:
-        from pynccl_lite.comm import host_engine
-        right = host_engine.combine
+def test_one_wrong_element_a_rank_is_counted_and_fails_the_run(comm, cycles):
+    prepare = Communicator.prepare
 
-        def wrong(parts, own, out, *more):
-            right(parts, own, out, *more)
-            out[-4] ^= 1
+    def prepare_with_a_fault(self, *args, out, **kwargs):
+        call = prepare(self, *args, out=out, **kwargs)
 
-        host_engine.combine = wrong
-    """
-    (tmp_path / "sitecustomize.py").write_text(fault)
-    output = bench(f"--device cpu -e 100K -N {cycles}", first_on_path=tmp_path, status=1).stdout
+        def call_and_flip_a_bit():
+            call()
+            out.view("int32")[-1] ^= 1
+
+        return call_and_flip_a_bit
+
+    with mock.patch.object(Communicator, "prepare", prepare_with_a_fault):
+        output = bench_as_a_job(comm, f"--device cpu -e 100K -N {cycles}", status=1)
     assert [(row[8], row[12]) for row in rows(output)] == [("2", "2")]
     assert "# Out of bounds values : 4 FAILED" in output
 
@@ -117,7 +159,6 @@ def test_under_torchrun_it_joins_the_job():
         ("-b 1T", "-b is '1T', expected a size"),
         ("-b 2M -e 1M", "expected at most -e"),
         ("-b 1K -i 0", "-i is 0"),
-        ("-b 100000G", "fits in memory"),
         ("-d int16", "-d is 'int16', expected int8"),
         ("-o mulsum", "-o is 'mulsum'"),
         ("-r 2", "-r is '2', expected 0, 1 or all"),
@@ -132,7 +173,14 @@ def test_under_torchrun_it_joins_the_job():
     ],
 )
 def test_bad_flags_are_explained_without_a_traceback(flags, message):
-    result = bench(f"{flags} --device cpu", status=2)
-    assert message in result.stderr
+    stdout, stderr = bench_here(f"{flags} --device cpu", status=2)
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert stdout == ""
+
+
+def test_a_size_that_the_ranks_refuse_is_explained_without_a_traceback():
+    result = bench("-b 100000G --device cpu", status=2)
+    assert "fits in memory" in result.stderr
     assert "Traceback" not in result.stderr
     assert result.stdout == ""
