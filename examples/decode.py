@@ -10,15 +10,17 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 import pynccl_lite as pl
 
-NEW_TOKENS, LONGEST = 8, 32
+NEW_TOKENS = 8
+MAX_LENGTH = 32
 
 
 class Decoder:
-    """For one batch size. A graph needs fixed addresses, so the cache and the last tokens stay where they are."""
+    """Decodes batches of one size. A graph needs fixed addresses, so the cache and the last tokens never move."""
 
     def __init__(self, model, comm, batch, pool=None):
-        self.model, self.graph = model, None
-        self.cache = StaticCache(model.config, max_cache_len=LONGEST)
+        self.model = model
+        self.graph = None
+        self.cache = StaticCache(model.config, max_cache_len=MAX_LENGTH)
         self.last = torch.zeros(batch, 1, dtype=torch.long, device=comm.device)
         self.advance(self.last)  # allocates the cache, and lets torch set itself up
         if comm.device.type == "cuda":
@@ -34,7 +36,10 @@ class Decoder:
         self.advance(prompts)  # prompts differ in length, so this step is eager
         new = [self.last.clone()]
         for _ in range(NEW_TOKENS - 1):
-            self.graph.replay() if self.graph else self.advance(self.last)
+            if self.graph:
+                self.graph.replay()
+            else:
+                self.advance(self.last)
             new.append(self.last.clone())
         return torch.cat(new, 1)
 
@@ -47,7 +52,7 @@ def load(name):
 
 
 @torch.no_grad()
-def serve(comm, name):
+def serve(comm, name=None):
     torch.manual_seed(0)
     model = load(name).to(comm.device)
     requests = [torch.randint(256, shape).to(comm.device) for shape in ((1, 5), (4, 3), (1, 7))]
@@ -55,10 +60,12 @@ def serve(comm, name):
     expected = [model.generate(prompts, **options)[:, -NEW_TOKENS:] for prompts in requests]
 
     pl.tensor_parallel(model, comm)
-    decoders, pool = {}, None
+    decoders = {}
+    pool = None
     for batch in (4, 1):  # the largest first, so that the others fit in its memory
         decoders[batch] = Decoder(model, comm, batch, pool)
-        pool = decoders[batch].graph and decoders[batch].graph.pool
+        if decoders[batch].graph:
+            pool = decoders[batch].graph.pool
     answers = [decoders[len(prompts)].generate(prompts) for prompts in requests]
     comm.synchronize()  # raises if a rank has failed, and the answers are garbage
     torch.testing.assert_close(answers, expected)
@@ -66,4 +73,4 @@ def serve(comm, name):
 
 
 if __name__ == "__main__":
-    print(*pl.spawn(serve, 2, (sys.argv[1:] and sys.argv[1],), share_gpu=torch.cuda.device_count() == 1), sep="\n")
+    print(*pl.spawn(serve, 2, sys.argv[1:2], share_gpu=torch.cuda.device_count() == 1), sep="\n")

@@ -11,8 +11,8 @@ def work(comm):
     x = torch.zeros(8, 64, device=comm.device)
 
     def layer():
-        mine = slice(comm.rank, None, comm.world_size)
-        return comm.all_reduce(x[:, mine] @ weight[mine])
+        shard = slice(comm.rank, None, comm.world_size)
+        return comm.all_reduce(x[:, shard] @ weight[shard])
 
     layer()  # torch and NCCL set themselves up on first use
     with pl.capture(comm) as graph:

@@ -9,11 +9,15 @@ from pathlib import Path
 
 import pynccl_lite as pl
 
-state, steps = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 100
+state = Path(sys.argv[1])
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else 100
 pl.cluster.apply_preset("cluster")
 
 with pl.init() as comm, pl.Preemption(comm) as preemption:
-    step = comm.broadcast_json(int(state.read_text()) if comm.rank == 0 and state.exists() else 0)
+    step = 0
+    if comm.rank == 0 and state.exists():
+        step = int(state.read_text())
+    step = comm.broadcast_json(step)
     print(f"rank {comm.rank} of {comm.world_size} starts at step {step}", flush=True)
     while step < steps and not preemption.should_stop():
         time.sleep(0.05)  # the work of a step

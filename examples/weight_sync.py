@@ -11,7 +11,8 @@ import torch
 
 import pynccl_lite as pl
 
-TRAINER, SERVER, ROUNDS = 0, 1, 3
+TRAINER, SERVER = 0, 1  # their ranks
+ROUNDS = 3
 
 
 def train(comm, model, x):
@@ -27,13 +28,17 @@ def train(comm, model, x):
 
 @torch.no_grad()
 def serve(comm, model, x):
-    y, graph = model(x), None
+    y = model(x)
+    graph = None
     if comm.device.type == "cuda":
         with pl.capture(comm) as graph:  # once: it sees later weights, since they are written in place
             y = model(x)
     for _ in range(ROUNDS):
         pl.broadcast_weights(model, comm, root=TRAINER)
-        graph.replay() if graph else y.copy_(model(x))
+        if graph:
+            graph.replay()
+        else:
+            y = model(x)
         report(y, x)
 
 
@@ -47,8 +52,13 @@ def main(role, address="127.0.0.1:29600"):
     with pl.connect(address, TRAINER if role == "trainer" else SERVER, 2) as comm:
         model = torch.nn.Sequential(torch.nn.Linear(1, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)).to(comm.device)
         x = torch.linspace(-2, 2, 64, device=comm.device).unsqueeze(1)
-        (train if role == "trainer" else serve)(comm, model, x)
+        if role == "trainer":
+            train(comm, model, x)
+        else:
+            serve(comm, model, x)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3]) if sys.argv[1:2] in (["trainer"], ["server"]) else sys.exit(__doc__)
+    if len(sys.argv) < 2 or sys.argv[1] not in ("trainer", "server"):
+        sys.exit(__doc__)
+    main(*sys.argv[1:3])
