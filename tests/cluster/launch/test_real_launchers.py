@@ -5,12 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from ...programs import ROOT, finish, free_port, script, start
 from ...training.runs import column
 
+ONE_NODE_SLURM = Path(__file__).with_name("one_node_slurm.sh")
 WHO = """
     import os, time, pynccl_lite as pl
     job = pl.cluster.detect()
@@ -93,9 +95,7 @@ def test_slurm_with_and_without_srun_and_a_requeue(tmp_path):
         job=$(submit cancelled 9999) && lines cancelled.log "starts at step 0" 2
         scancel $job && gone
     """
-    output = run(
-        "bash", ROOT / "tests/cluster/one_node_slurm.sh", tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path
-    )
+    output = run("bash", ONE_NODE_SLURM, tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path)
     assert output.splitlines() == [
         "slurm [[0, 0], [1, 1], [2, 2]]",
         "[rank 0] pynccl-lite [[0, 0], [1, 1]]",
@@ -120,7 +120,7 @@ def test_train_saves_and_is_requeued(tmp_path):
         until [ "$(squeue --noheader --format %t)" = PD ]; do sleep 0.2; done
         while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
     """
-    run("bash", ROOT / "tests/cluster/one_node_slurm.sh", tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path)
+    run("bash", ONE_NODE_SLURM, tmp_path / "slurm", "bash", "-c", commands, folder=tmp_path)
     log = (tmp_path / "log").read_text()
     assert re.search(r"(?s)= 2 rank.*stopped by a signal after step (\d+);.*resuming after step \1,.*100/100", log), log
     assert column(tmp_path / "runs/tiny", "step") == sorted([*range(1, 101), 50, 100])
