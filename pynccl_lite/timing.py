@@ -84,3 +84,36 @@ FREE_MEMORY_WAIT = 1.0
 # Must: the second exceeds ABORT_DELAY, or no abort would begin before the process ends.
 EXIT_WORK_WAIT = 2.0
 EXIT_TEARDOWN_WAIT = 1.0
+
+# Supervising ranks, in `pl.spawn` and `pynccl-lite launch`
+
+# How often a supervisor looks at its ranks and its deadlines.
+SUPERVISOR_TICK = 0.05
+# After a failure that may only be the effect of another, for the rank that caused it to show itself.
+# Must: cover EXIT_WORK_WAIT and EXIT_TEARDOWN_WAIT together, and CLOSE_WAIT. A failing rank may spend that long on its
+# communicators, and so exit after the ranks that it brought down.
+CULPRIT_WAIT = 3.0
+# The default of `launch --grace`: for ranks to save after SIGUSR2 or SIGTERM. A shorter one caps the next two.
+DEFAULT_GRACE = 30.0
+# In `launch`, from SIGTERM or Ctrl-C to SIGKILL, where there is nothing to save.
+# Must: exceed EXIT_WORK_WAIT and EXIT_TEARDOWN_WAIT together, so that a rank can exit in order, and be less than
+# DEFAULT_GRACE.
+LAUNCH_TERMINATE_WAIT = 5.0
+# The same, for processes that the ranks of a finished job left running.
+LEFTOVER_TERMINATE_WAIT = 1.0
+# The same, in `spawn`. It is shorter, since ranks inside `pl.Preemption` outlast SIGTERM, and Ctrl-C waits for this.
+SPAWN_TERMINATE_WAIT = 2.0
+# For killed processes to go. One that is stuck in a driver may never.
+KILL_WAIT = 10.0
+# How often a supervisor looks whether the processes that it has signalled, and their output, have ended.
+TERMINATE_POLL = 0.01
+# For spawned ranks to exit once all have returned a result.
+# Must: exceed EXIT_WORK_WAIT and EXIT_TEARDOWN_WAIT together, or a rank would be ended in its teardown.
+SPAWN_EXIT_WAIT = 10.0
+# For the end of a line of a rank's output, before it is forwarded without: a prompt or a progress bar has none.
+PARTIAL_LINE_WAIT = 0.2
+# For the last error output of a rank that has failed. Its children may keep the pipe open.
+# Must: exceed PARTIAL_LINE_WAIT, or the culprit would be chosen without an unfinished last line.
+LAST_OUTPUT_WAIT = 0.4
+# For the rest of the ranks' output, after Ctrl-C or if a process that cannot be killed holds a pipe.
+OUTPUT_DRAIN_WAIT = 5.0

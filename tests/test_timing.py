@@ -35,3 +35,22 @@ def test_faults_are_named_within_the_times_in_the_manual():
     assert 2 * timing.STUCK_POLL + timing.CANCEL_POLL < 2  # a call needs a rank that has closed
     assert NOTICING_A_TIMEOUT + timing.COORDINATOR_TICK < 1  # a rank is late
     assert NOTICING_A_TIMEOUT + timing.diagnosis_wait(64) < 4  # a rank is stopped, even rank 0
+
+
+# Supervising ranks
+
+EXITING = timing.EXIT_WORK_WAIT + timing.EXIT_TEARDOWN_WAIT
+
+
+def test_culprit_is_waited_for_while_it_frees_its_communicators():
+    assert timing.CULPRIT_WAIT >= EXITING
+    assert timing.CULPRIT_WAIT >= timing.CLOSE_WAIT
+
+
+def test_rank_that_exits_in_order_is_not_cut_short():
+    assert EXITING < timing.LAUNCH_TERMINATE_WAIT < timing.DEFAULT_GRACE
+    assert EXITING < timing.SPAWN_EXIT_WAIT
+
+
+def test_unfinished_last_line_is_read_before_the_culprit_is_chosen():
+    assert timing.LAST_OUTPUT_WAIT > timing.PARTIAL_LINE_WAIT
