@@ -9,7 +9,9 @@ from typing import Annotated
 
 import typer
 
+from ..cluster import environment
 from ..errors import ArgumentError
+from ..timing import DEFAULT_GRACE
 from .options import DeviceOption, ShareGpuOption, json_writer
 
 
@@ -21,12 +23,12 @@ def launch(
     share_gpu: ShareGpuOption = False,
     module: Annotated[bool, typer.Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
     preset: Annotated[list[str] | None, typer.Option(help="Variables to set: cluster, debug or safe.")] = None,
-    grace: Annotated[float, typer.Option(min=0, help="Seconds to save after SIGUSR2 or SIGTERM.")] = 30.0,
+    grace: Annotated[float, typer.Option(min=0, help="Seconds to save after SIGUSR2 or SIGTERM.")] = DEFAULT_GRACE,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each rank's command, and start nothing.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write each rank's exit status to this file.")] = None,
 ) -> None:
     """Start a script's ranks on this machine. Under torchrun, srun or mpirun, run it as this rank of that job."""
-    from ..cluster import environment
+    # Imported here, so that the other commands start without them.
     from ..cluster.launch import launcher
     from ..cluster.launch.placement import choose_ranks
 
@@ -34,20 +36,32 @@ def launch(
         raise ArgumentError(f"the script {script!r} does not exist")
     if math.isnan(grace):
         raise ArgumentError("--grace is nan, expected seconds")
-    place, command = choose_ranks(ranks, device, share_gpu), [sys.executable, *["-m"] * module, script, *(args or ())]
+    place = choose_ranks(ranks, device, share_gpu)
+    interpreter = [sys.executable, "-m"] if module else [sys.executable]
+    command = [*interpreter, script, *(args or [])]
+
     with launcher.planned(place) as jobs:
-        presets = {job.rank: environment.unset_of(preset or (), job) for job in jobs}
+        presets = {job.rank: environment.missing_settings(preset or [], job) for job in jobs}
         loopback = {} if place.launched else environment.on_loopback()
-        variables = {job.rank: own | loopback for job, own in jobs.items()}
+        variables = {job.rank: job_variables | loopback for job, job_variables in jobs.items()}
         if dry_run:
-            for rank, own in variables.items():
-                pairs = (own | {name: value for name, value, _ in presets[rank]}).items()
-                print(f"[rank {rank}]", *(f"{name}={shlex.quote(value)}" for name, value in pairs), shlex.join(command))
-            for name, _, reason in presets[place.rank]:
-                print(f"# {name}: {reason}")
+            for rank in variables:
+                _print_command(rank, variables[rank], presets[rank], command)
+            for setting in presets[place.rank]:
+                print(f"# {setting.name}: {setting.reason}")
             return
-        write = json_writer(json if place.rank == 0 else None)
-        variables = {rank: own | environment.prepare(presets[rank]) for rank, own in variables.items()}
-        outcome = launcher.run(command, variables, grace=grace)
-    write({"status": outcome.status, "failed_rank": outcome.failed_rank, "statuses": outcome.statuses})
-    raise typer.Exit(outcome.status)
+        write_json = json_writer(json if place.rank == 0 else None)
+        for rank in variables:
+            variables[rank] |= environment.prepare_variables(presets[rank])
+        result = launcher.run(command, variables, grace=grace)
+
+    write_json({"status": result.status, "failed_rank": result.failed_rank, "statuses": result.statuses})
+    raise typer.Exit(result.status)
+
+
+def _print_command(
+    rank: int, variables: dict[str, str], presets: list[environment.Setting], command: list[str]
+) -> None:
+    variables = variables | {setting.name: setting.value for setting in presets}
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    print(f"[rank {rank}]", *assignments, shlex.join(command))

@@ -1,4 +1,4 @@
-"""Which rank a process is, its environment, how ranks meet, and starting and ending them."""
+"""Which rank a process is, its environment variables, the rendezvous, and starting and ending ranks."""
 
 from .environment import apply_preset, clean_env, preset
 from .job import Job, detect

@@ -1,5 +1,6 @@
 """Which rank this process is, from the variables that its launcher set."""
 
+import itertools
 import os
 import re
 import zlib
@@ -9,128 +10,201 @@ from ..errors import ArgumentError
 from .address import LOOPBACK, is_ipv6
 from .hostlist import hosts
 
-OUR_PORT = "PYNCCL_LITE_PORT"  # set by our launcher, which leaves MASTER_PORT to torch.distributed
+PORT_VARIABLE = "PYNCCL_LITE_PORT"  # set by our launcher, which leaves MASTER_PORT to torch.distributed
 
-_MOST = 2**31 - 1
-_TORCH_PORT = 29500
-_PORTS = range(20000, 28000)  # below NCCL's 28028, torchrun's 29400 and 29500, and those that Linux hands out
-_SPECIAL_STEPS = 0xFFFFFFF0  # from here on, SLURM's numbers for the batch script and for salloc's shell
-_STEP = "SLURM_STEP_ID", "SLURM_STEPID"
+_MAX_WORLD_SIZE = 2**31 - 1
+_MAX_SLURM_ID = 2**32
+_TORCH_DEFAULT_PORT = 29500
+# For a port made from a job's id: below NCCL's 28028, torchrun's 29400 and 29500, and those that Linux hands out.
+_DERIVED_PORTS = range(20000, 28000)
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, SLURM's numbers for the batch script and for salloc's shell
+_STEP_ID_VARIABLES = "SLURM_STEP_ID", "SLURM_STEPID"
 
 
 class Job(NamedTuple):
+    """A job, as one of its ranks sees it. The defaults are those of a process that runs alone.
+
+    Attributes:
+        rank: This process's number in the job.
+        local_rank: Its number among the ranks on this machine.
+        world_size: The number of ranks.
+        master_addr: The host of rank 0.
+        master_port: The port of the rendezvous.
+        launcher: "torchrun", "pynccl-lite", "slurm", "openmpi", "mpich" or None.
+        local_world_size: The number of ranks on this machine, or None where it is not known.
+    """
+
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
     master_addr: str = LOOPBACK
     master_port: int = 0
-    launcher: str | None = None  # or "torchrun", "pynccl-lite", "slurm", "openmpi" or "mpich"
-    local_world_size: int | None = 1  # None where it is not known
+    launcher: str | None = None
+    local_world_size: int | None = 1
 
     @property
     def one_machine(self) -> bool:
+        """Whether all ranks are known to be on this machine."""
         return self.local_world_size == self.world_size
 
 
 def detect() -> Job:
-    """The job that this process is a rank of. The innermost launcher wins, and two are never mixed."""
-    if _any_of("RANK", "WORLD_SIZE"):
-        return _torchrun()
-    if _any_of("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
-        return _mpi("openmpi", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+    """Find the job that this process is a rank of. The innermost launcher wins, and two are never mixed.
+
+    Returns:
+        The job, which has one rank if no launcher started this process.
+
+    Raises:
+        ArgumentError: One of the launcher's variables is missing or malformed. The message names it.
+    """
+    if _first_set("RANK", "WORLD_SIZE"):
+        return _torchrun_job()
+    if _first_set("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
+        return _mpi_job(
+            "openmpi",
+            "OMPI_COMM_WORLD_RANK",
+            "OMPI_COMM_WORLD_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            "OMPI_COMM_WORLD_LOCAL_SIZE",
+        )
     # srun --mpi=pmi2 sets the PMI variables too, but not MPICH's own.
-    if _any_of("MPI_LOCALRANKID") or (_any_of("PMI_RANK", "PMI_SIZE") and not _in_a_step()):
-        return _mpi("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-    if _in_a_step():
-        return _slurm()
-    return _torchrun() if os.environ.get("LOCAL_RANK", "0") not in ("0", "-1") else Job()
+    if "MPI_LOCALRANKID" in os.environ or (_first_set("PMI_RANK", "PMI_SIZE") and not _in_slurm_step()):
+        return _mpi_job("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    if _in_slurm_step():
+        return _slurm_job()
+    if os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
+        return _torchrun_job()  # this process is one of several, so it raises for the variables that are missing
+    return Job()
 
 
-def _torchrun() -> Job:
-    ours = OUR_PORT in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
-    job = _place("pynccl-lite" if ours else "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")
-    if job.world_size > 1 or _any_of("MASTER_ADDR"):
-        job = job._replace(master_addr=_given_address())
-    if job.world_size > 1 or _any_of("MASTER_PORT"):
-        job = job._replace(master_port=_number(OUR_PORT, 1, 65535) if ours else _given_port())
-    return job._replace(local_world_size=_local_size("LOCAL_WORLD_SIZE", job))
+# The launchers
 
 
-def _mpi(launcher: str, rank: str, size: str, local_rank: str, local_size: str) -> Job:
-    job = _place(launcher, rank, size, local_rank)
-    job = job._replace(local_world_size=_local_size(local_size, job))
-    if _any_of("MASTER_ADDR") or not (job.one_machine or _any_of("SLURM_JOB_NODELIST")):
-        address = _given_address()
-    else:
-        address = LOOPBACK if job.one_machine else _nodes("SLURM_JOB_NODELIST")[0]
-    identity = _any_of("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")
-    port = _PORTS[zlib.crc32(os.fsencode(os.environ[identity])) % len(_PORTS)] if identity else _TORCH_PORT
-    return job._replace(master_addr=address, master_port=_given_port() if _any_of("MASTER_PORT") else port)
+def _torchrun_job() -> Job:
+    """A job of torchrun, or of our own launcher, which sets the same variables."""
+    is_ours = PORT_VARIABLE in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    job = _read_ranks("pynccl-lite" if is_ours else "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if job.world_size > 1 or "MASTER_ADDR" in os.environ:
+        job = job._replace(master_addr=_read_master_addr())
+    if job.world_size > 1 or "MASTER_PORT" in os.environ:
+        job = job._replace(master_port=_read_port(PORT_VARIABLE if is_ours else "MASTER_PORT"))
+    return _with_local_world_size(job, "LOCAL_WORLD_SIZE")
 
 
-def _in_a_step() -> bool:
-    """A batch script has SLURM_NTASKS and a SLURM_PROCID of 0 too, but is one process."""
-    if name := _any_of(*_STEP):  # SLURM 26.05 prints the special numbers as negative ones: -5 in a batch script
-        return not re.fullmatch("-[1-9]", _text(name)) and _number(name, 0, 2**32) < _SPECIAL_STEPS
-    return bool(_any_of("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")) or os.environ.get("SLURM_PROCID", "0") != "0"
+def _mpi_job(launcher: str, rank_name: str, size_name: str, local_rank_name: str, local_size_name: str) -> Job:
+    job = _read_ranks(launcher, rank_name, size_name, local_rank_name)
+    job = _with_local_world_size(job, local_size_name)
+    return job._replace(master_addr=_mpi_address(job), master_port=_mpi_port())
 
 
-def _slurm() -> Job:
-    _text("SLURM_LOCALID")
-    job = _place("slurm", "SLURM_PROCID", _any_of("SLURM_STEP_NUM_TASKS") or "SLURM_NTASKS", "SLURM_LOCALID")
-    listed = _any_of("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    nodes = _nodes(listed or "SLURM_STEP_NODELIST") if listed or not _any_of("MASTER_ADDR") else []
-    if _any_of("MASTER_PORT"):
-        port = _given_port()
-    else:  # steps of one job may run side by side
-        step = _number(name, 0, 2**32) if (name := _any_of(*_STEP)) else 0
-        port = _PORTS[(_number(_any_of("SLURM_JOBID") or "SLURM_JOB_ID", 0, 2**32) + 1009 * step) % len(_PORTS)]
-    return job._replace(
-        master_addr=_given_address() if _any_of("MASTER_ADDR") else nodes[0],
-        master_port=port,
-        local_world_size=job.world_size if len(nodes) == 1 else job.local_world_size,
-    )
+def _mpi_address(job: Job) -> str:
+    if "MASTER_ADDR" not in os.environ:
+        if job.one_machine:
+            return LOOPBACK
+        if "SLURM_JOB_NODELIST" in os.environ:
+            return _read_first_two_nodes("SLURM_JOB_NODELIST")[0]
+    return _read_master_addr()
 
 
-def _place(launcher: str, rank_name: str, size_name: str, local_name: str) -> Job:
-    size = _number(size_name, 1, _MOST)
-    rank = _number(rank_name, 0, size - 1)
-    local_rank = _number(local_name, 0, size - 1) if _any_of(local_name) else rank
+def _mpi_port() -> int:
+    if "MASTER_PORT" in os.environ:
+        return _read_port("MASTER_PORT")
+    if id_name := _first_set("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID"):
+        return _derived_port(zlib.crc32(os.fsencode(os.environ[id_name])))
+    return _TORCH_DEFAULT_PORT
+
+
+def _in_slurm_step() -> bool:
+    """Whether srun started this process. A batch script has SLURM_NTASKS and SLURM_PROCID too, but is one process."""
+    if step_name := _first_set(*_STEP_ID_VARIABLES):
+        # SLURM 26.05 prints the special numbers as negative ones: -5 in a batch script.
+        if re.fullmatch("-[1-9]", _read_text(step_name)):
+            return False
+        return _read_int(step_name, 0, _MAX_SLURM_ID) < _FIRST_SPECIAL_STEP
+    if _first_set("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"):
+        return True
+    return os.environ.get("SLURM_PROCID", "0") != "0"
+
+
+def _slurm_job() -> Job:
+    _read_text("SLURM_LOCALID")  # srun always sets it, so here it must not default to the rank
+    size_name = _first_set("SLURM_STEP_NUM_TASKS") or "SLURM_NTASKS"
+    job = _read_ranks("slurm", "SLURM_PROCID", size_name, "SLURM_LOCALID")
+
+    # The node list may be missing only if MASTER_ADDR says where rank 0 is.
+    nodes = []
+    nodes_name = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    if nodes_name or "MASTER_ADDR" not in os.environ:
+        nodes = _read_first_two_nodes(nodes_name or "SLURM_STEP_NODELIST")
+    if len(nodes) == 1:
+        job = job._replace(local_world_size=job.world_size)
+
+    port = _slurm_port()
+    address = _read_master_addr() if "MASTER_ADDR" in os.environ else nodes[0]
+    return job._replace(master_addr=address, master_port=port)
+
+
+def _slurm_port() -> int:
+    if "MASTER_PORT" in os.environ:
+        return _read_port("MASTER_PORT")
+    step_name = _first_set(*_STEP_ID_VARIABLES)
+    step = _read_int(step_name, 0, _MAX_SLURM_ID) if step_name else 0
+    job_id = _read_int(_first_set("SLURM_JOBID") or "SLURM_JOB_ID", 0, _MAX_SLURM_ID)
+    # Steps of one job may run side by side. The factor keeps their ports away from those of the next jobs.
+    return _derived_port(job_id + 1009 * step)
+
+
+def _derived_port(number: int) -> int:
+    return _DERIVED_PORTS[number % len(_DERIVED_PORTS)]
+
+
+# Reading variables. Each function takes their names, and raises an ArgumentError that names the one at fault.
+
+
+def _read_ranks(launcher: str, rank_name: str, size_name: str, local_rank_name: str) -> Job:
+    size = _read_int(size_name, 1, _MAX_WORLD_SIZE)
+    rank = _read_int(rank_name, 0, size - 1)
+    local_rank = _read_int(local_rank_name, 0, size - 1) if local_rank_name in os.environ else rank
     return Job(rank, local_rank, size, launcher=launcher, local_world_size=1 if size == 1 else None)
 
 
-def _local_size(name: str, job: Job) -> int | None:
-    return _number(name, job.local_rank + 1, job.world_size) if _any_of(name) else job.local_world_size
+def _with_local_world_size(job: Job, name: str) -> Job:
+    if name not in os.environ:
+        return job
+    return job._replace(local_world_size=_read_int(name, job.local_rank + 1, job.world_size))
 
 
-def _nodes(name: str) -> list[str]:
-    """The first two."""
-    text = _text(name)
+def _read_first_two_nodes(name: str) -> list[str]:
+    """Two are enough to know where rank 0 is, and whether the job is on one machine."""
+    text = _read_text(name)
     try:
-        return [host for host, _ in zip(hosts(text), range(2), strict=False)]
+        return list(itertools.islice(hosts(text), 2))
     except ValueError as error:
         raise ArgumentError(f"{name} is {text[:200]!r}, {error}") from None
 
 
-def _given_address() -> str:
-    text = _text("MASTER_ADDR")
-    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
-        bare = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        if not is_ipv6(bare):
-            raise ArgumentError(f"MASTER_ADDR is {text!r}, expected a host's name or address, with no port")
-        return bare
-    return text
+def _read_master_addr() -> str:
+    text = _read_text("MASTER_ADDR")
+    if re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        return text
+    unbracketed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    if not is_ipv6(unbracketed):
+        raise ArgumentError(f"MASTER_ADDR is {text!r}, expected a host's name or address, with no port")
+    return unbracketed
 
 
-def _given_port() -> int:
-    return _number("MASTER_PORT", 1, 65535)
+def _read_port(name: str) -> int:
+    return _read_int(name, 1, 65535)
 
 
-def _any_of(*names: str) -> str | None:
-    return next((name for name in names if name in os.environ), None)
+def _read_int(name: str, lowest: int, highest: int) -> int:
+    text = _read_text(name)
+    if not (text.isascii() and text.isdecimal() and len(text) <= 10 and lowest <= int(text) <= highest):
+        raise ArgumentError(f"{name} is {text!r}, expected an integer from {lowest} to {highest}")
+    return int(text)
 
 
-def _text(name: str) -> str:
+def _read_text(name: str) -> str:
     if value := os.environ.get(name, "").strip():
         return value
     if name.startswith("MASTER"):
@@ -140,8 +214,6 @@ def _text(name: str) -> str:
     raise ArgumentError(f"{name} is not set. {advice}")
 
 
-def _number(name: str, lowest: int, highest: int) -> int:
-    text = _text(name)
-    if not (text.isascii() and text.isdecimal() and len(text) <= 10 and lowest <= int(text) <= highest):
-        raise ArgumentError(f"{name} is {text!r}, expected an integer from {lowest} to {highest}")
-    return int(text)
+def _first_set(*names: str) -> str | None:
+    """The first of the names that is in the environment."""
+    return next((name for name in names if name in os.environ), None)

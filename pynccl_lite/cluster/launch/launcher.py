@@ -1,6 +1,6 @@
 """Starting a program once for each rank, on this machine.
 
-The ranks are children of a keeper (`keeper.py`), so that something is left to end them if this process is killed.
+The ranks are children of a supervisor process, so that something is left to end them if this process is killed.
 """
 
 import json
@@ -15,106 +15,175 @@ from typing import IO, Any, NamedTuple
 from ...errors import Error
 from .. import environment
 from ..address import LOOPBACK
-from ..job import OUR_PORT, Job, detect
+from ..job import PORT_VARIABLE, Job, detect
 from ..rendezvous import framing
 from . import process_tree
 from .placement import Placement
-from .process_tree import SIGNALS
 
 
-class Outcome(NamedTuple):
-    status: int  # for this process to exit with
+class LaunchResult(NamedTuple):
+    """How a launched job ended.
+
+    Attributes:
+        status: What the launcher should exit with.
+        failed_rank: The rank that caused a failure, or None.
+        statuses: Each rank's exit status, negative for a signal, or None if it could not be killed.
+        timed_out: Whether the job was ended because its timeout had passed.
+    """
+
+    status: int
     failed_rank: int | None
-    statuses: list[int | None]  # by rank; negative for a signal
+    statuses: list[int | None]
     timed_out: bool = False
 
 
 @contextmanager
+def planned(place: Placement) -> Iterator[dict[Job, dict[str, str]]]:
+    """Choose the ranks to start here, and reserve the job's ports for as long as the block lasts.
+
+    Args:
+        place: How many ranks, and on which devices.
+
+    Yields:
+        For each rank, its `Job`, and the variables by which a plain `init()` joins that on the right device. Under
+        another launcher there is just this process's rank.
+    """
+    if place.launched:
+        job = detect()
+        yield {job: device_variables(place, job.rank)}
+        return
+    # Two ports, so that a script can use torch.distributed as well.
+    with _reserved_port() as our_port, _reserved_port() as torch_port:
+        ranks = {}
+        for rank in range(place.ranks):
+            job = Job(
+                rank=rank,
+                local_rank=rank,
+                world_size=place.ranks,
+                master_addr=LOOPBACK,
+                master_port=our_port,
+                launcher="pynccl-lite",
+                local_world_size=place.ranks,
+            )
+            ranks[job] = {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "WORLD_SIZE": str(place.ranks),
+                "LOCAL_WORLD_SIZE": str(place.ranks),
+                "MASTER_ADDR": LOOPBACK,
+                "MASTER_PORT": str(torch_port),
+                PORT_VARIABLE: str(our_port),
+                **device_variables(place, rank),
+            }
+        yield ranks
+
+
+@contextmanager
 def _reserved_port() -> Iterator[int]:
-    """Bound but not listening: Linux gives it to no one else, yet rank 0 can listen on it, as often as it likes."""
+    """Bind a port without listening. Linux then gives it to no one else, yet rank 0 can listen on it many times."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))
         yield holder.getsockname()[1]
 
 
-@contextmanager
-def planned(place: Placement) -> Iterator[dict[Job, dict[str, str]]]:
-    """The ranks to start here, each with the variables by which a plain `init()` joins the job on the right device.
-
-    Under another launcher that is just this rank.
-    """
-    if place.launched:
-        job = detect()
-        yield {job: device_variables(place, job.rank)}
-        return
-    # Two, so that a script can use torch.distributed as well.
-    with _reserved_port() as ours, _reserved_port() as torchs:
-        size = str(place.ranks)
-        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(torchs)}
-        yield {
-            Job(rank, rank, place.ranks, LOOPBACK, ours, "pynccl-lite", place.ranks): (
-                {"RANK": str(rank), "LOCAL_RANK": str(rank), **shared, OUR_PORT: str(ours)}
-                | device_variables(place, rank)
-            )
-            for rank in range(place.ranks)
-        }
-
-
 def device_variables(place: Placement, rank: int) -> dict[str, str]:
+    """Choose the variables that put a rank on its device.
+
+    Args:
+        place: The job's devices.
+        rank: The rank.
+
+    Returns:
+        Variables that hide all GPUs, or all but the shared one. Ranks with a GPU each need none.
+    """
     if place.device == "cpu":
         return {"CUDA_VISIBLE_DEVICES": ""}
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    return {"CUDA_VISIBLE_DEVICES": first, **environment.sharing_a_gpu(rank)} if place.share_gpu else {}
+    if not place.share_gpu:
+        return {}
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    return {"CUDA_VISIBLE_DEVICES": first_gpu, **environment.sharing_a_gpu(rank)}
 
 
 def run(
-    command: Sequence[str], variables: dict[int, dict[str, str]], *, grace: float, timeout: float | None = None,
+    command: Sequence[str],
+    variables: dict[int, dict[str, str]],
+    *,
+    grace: float,
+    timeout: float | None = None,
     output: IO[bytes] | None = None,
-) -> Outcome:  # fmt: skip
-    """Run the command with each rank's variables, and pass on this process's signals.
+) -> LaunchResult:
+    """Run a command once for each rank, and forward this process's signals to them until all have ended.
 
-    It is for the main thread of a process that has no other children.
+    Call it from the main thread of a process that has no other children.
+
+    Args:
+        command: What each rank runs.
+        variables: Each rank's own environment variables, by rank.
+        grace: The seconds that ranks get to save after SIGUSR2 or SIGTERM.
+        timeout: The seconds after which the job is ended, or None.
+        output: A file for the ranks' stdout and stderr. By default they go to this process's.
+
+    Returns:
+        How the job ended.
+
+    Raises:
+        Error: The ranks could not be started, or the supervisor died. What was running has been killed.
     """
-    shared = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **os.environ}
-    if OUR_PORT in variables.get(0, ()):  # a job of our own
-        shared.setdefault(framing.TOKEN_VARIABLE, os.urandom(32).hex())
-        shared = {name: value for name, value in shared.items() if not name.startswith("TORCHELASTIC_")}
-    ours, theirs = socket.socketpair()
-    keeper_command = process_tree.python_running(f"from {__package__}.supervisor import main; main()", theirs.fileno())
-    before: dict[int, Any] = {}
-    process_tree.adopt_orphans()  # in case it is the keeper that gets killed
-    # The keeper inherits the mask, so it loses no signal that comes while it starts.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    launcher_end, supervisor_end = socket.socketpair()
+    previous_handlers: dict[int, Any] = {}
+    process_tree.adopt_orphans()  # in case it is the supervisor that gets killed
+    # The supervisor inherits the mask, so it loses no signal that comes while it starts.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, process_tree.SIGNALS)
     try:
-        with theirs:
-            keeper = subprocess.Popen(
-                keeper_command,
-                env=shared,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        for number in SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-                before[number] = signal.signal(number, lambda number, _: keeper.send_signal(number))
+        with supervisor_end:
+            supervisor = _start_supervisor(supervisor_end, _shared_environment(variables), output)
+        for number in process_tree.SIGNALS:
+            if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:  # under nohup
+                continue
+            previous_handlers[number] = signal.signal(number, lambda number, _: supervisor.send_signal(number))
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
     try:
-        with ours, ours.makefile("rw") as line:
-            orders = {"command": command, "variables": variables, "grace": grace, "timeout": timeout}
-            print(json.dumps(orders), file=line, flush=True)
-            answer = line.readline()
+        with launcher_end, launcher_end.makefile("rw") as channel:
+            request = {"command": command, "variables": variables, "grace": grace, "timeout": timeout}
+            print(json.dumps(request), file=channel, flush=True)
+            answer = channel.readline()
     except ConnectionError:
         answer = ""
     finally:
-        keeper.wait()
-        for known, handler in before.items():
-            signal.signal(known, handler)
+        supervisor.wait()
+        for handled, handler in previous_handlers.items():
+            signal.signal(handled, handler)
         process_tree.adopt_orphans(False)
-    outcome = json.loads(answer) if answer else {"error": f"their keeper ended with status {keeper.returncode}"}
-    if "error" in outcome:
+
+    result = json.loads(answer) if answer else {"error": f"their keeper ended with status {supervisor.returncode}"}
+    if "error" in result:
         process_tree.signal_descendants(signal.SIGKILL)
-        raise Error(f"the ranks could not be run to their end: {outcome['error']}")
-    return Outcome(**outcome)
+        raise Error(f"the ranks could not be run to their end: {result['error']}")
+    return LaunchResult(**result)
+
+
+def _shared_environment(variables: dict[int, dict[str, str]]) -> dict[str, str]:
+    """The environment of the supervisor, which all ranks inherit."""
+    shared = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **os.environ}
+    is_our_job = PORT_VARIABLE in variables.get(0, {})
+    if not is_our_job:
+        return shared
+    shared.setdefault(framing.TOKEN_VARIABLE, os.urandom(32).hex())
+    # With torchrun's variables, the ranks would look for its agent.
+    return {name: value for name, value in shared.items() if not name.startswith("TORCHELASTIC_")}
+
+
+def _start_supervisor(
+    channel: socket.socket, variables: dict[str, str], output: IO[bytes] | None
+) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        process_tree.python_running(f"from {__package__}.supervisor import main; main()", channel.fileno()),
+        env=variables,
+        stdout=output,
+        stderr=output,
+        pass_fds=[channel.fileno()],
+        start_new_session=True,
+    )

@@ -1,4 +1,4 @@
-"""How many ranks to run, and where."""
+"""How many ranks a command runs, and on which devices."""
 
 from dataclasses import dataclass
 
@@ -11,20 +11,40 @@ from ..job import detect
 
 @dataclass(frozen=True)
 class Placement:
+    """The ranks of a command's job.
+
+    Attributes:
+        ranks: The world size.
+        device: "cuda" or "cpu".
+        share_gpu: Whether all ranks are on one GPU.
+        timeout: The timeout of their communicator, in seconds.
+        launched: Whether a launcher has started the ranks already, so that this process is one of them.
+        rank: This process's rank if so, and else 0.
+    """
+
     ranks: int
-    device: str  # "cuda" or "cpu"
+    device: str
     share_gpu: bool
     timeout: float
-    launched: bool = False  # whether a launcher has started the ranks already
+    launched: bool = False
     rank: int = 0
 
     @property
     def has_own_gpus(self) -> bool:
+        """Whether each rank has a GPU to itself."""
         return self.device == "cuda" and not self.share_gpu
 
 
 def check_device_flags(device: str | None, share_gpu: bool) -> None:
-    """Refuse what is wrong on any machine."""
+    """Refuse flags that are wrong on any machine.
+
+    Args:
+        device: The value of --device, or None.
+        share_gpu: The value of --share-gpu.
+
+    Raises:
+        ArgumentError: The device is unknown, or is the CPU though a GPU is to be shared.
+    """
     if device not in (None, "cuda", "cpu"):
         raise ArgumentError(f"--device is {device!r}, expected cuda or cpu")
     if share_gpu and device == "cpu":
@@ -34,21 +54,40 @@ def check_device_flags(device: str | None, share_gpu: bool) -> None:
 def choose_ranks(
     ranks: int | None, device: str | None, share_gpu: bool, timeout: float = DEFAULT_TIMEOUT, *, fewest: int = 1
 ) -> Placement:
-    """Unless told otherwise: the launcher's job; else all GPUs; but `fewest` ranks, if need be on one GPU."""
+    """Turn a command's flags into its ranks. Under a launcher, they are those of the launcher's job.
+
+    Args:
+        ranks: The value of --ranks. None means one for each GPU, or two on a shared GPU.
+        device: The value of --device. None means GPUs if there are any.
+        share_gpu: The value of --share-gpu.
+        timeout: The timeout of the ranks' communicator, in seconds.
+        fewest: 1 or 2: the fewest ranks to choose when `ranks` is None. Two ranks share a machine's only GPU.
+
+    Returns:
+        The placement.
+
+    Raises:
+        ArgumentError: The flags do not fit each other, this machine's GPUs, or the launcher's job.
+    """
     check_device_flags(device, share_gpu)
     gpus = 0 if device == "cpu" else cuda.device_count()
     if not gpus and (device == "cuda" or share_gpu):
-        raise ArgumentError(
-            f"{'--share-gpu' if share_gpu else '--device cuda'} needs a GPU, and this machine shows none"
-        )
-    device, timeout, job = "cuda" if gpus else "cpu", checked_timeout(timeout), detect()
-    # A lone task of srun or mpirun has been given a machine rather than a rank.
+        flag = "--share-gpu" if share_gpu else "--device cuda"
+        raise ArgumentError(f"{flag} needs a GPU, and this machine shows none")
+    device = "cuda" if gpus else "cpu"
+    timeout = checked_timeout(timeout)
+
+    # A lone task of srun or mpirun has been given a machine rather than a rank, so it starts ranks of its own.
+    job = detect()
     if job.world_size > 1 or job.launcher in ("torchrun", "pynccl-lite"):
         if ranks not in (None, job.world_size):
             raise ArgumentError(f"--ranks is {ranks}, but {job.launcher} started {job.world_size}; leave it out")
         return Placement(job.world_size, device, share_gpu, timeout, launched=True, rank=job.rank)
+
     if ranks is None:
-        ranks, share_gpu = (2, True) if share_gpu or 0 < gpus < fewest else (max(gpus, fewest), False)
+        if 0 < gpus < fewest:
+            share_gpu = True
+        ranks = 2 if share_gpu else max(gpus, fewest)
     if gpus and ranks > gpus and not share_gpu:
         raise ArgumentError(f"--ranks is {ranks}, but this machine shows {gpus} GPU(s); add --share-gpu to test on one")
     return Placement(ranks, device, share_gpu, timeout)
