@@ -1,114 +1,171 @@
-"""Passing on a rank's output, with its number before each line."""
+"""Forwarding a rank's output to the supervisor's own, with "[rank N]" before each line."""
 
 import os
-import re
 import select
 import subprocess
 import threading
 from collections import deque
 from typing import IO
 
-_PATIENCE_SECONDS = 0.2  # for the end of a line: a prompt or a progress bar has none
-_LONGEST = 1 << 16
-_TRACEBACKS = b"Traceback (most recent call last)", b"Fatal Python error"
-_LOST_PEER = re.compile(rb"PeerLostError|ncclRemoteError|gloo.*Connection (?:closed|reset) by peer")
+from ... import timing
+
+_CHUNK_BYTES = 1 << 16  # the most that is read at once, and that is held back for the end of a line
+_KEPT_LINES = 300  # of a rank's stderr, to find its last traceback in
+_LINES_WITHOUT_TRACEBACK = 5
+_TRACEBACK = b"Traceback (most recent call last)"
+_CRASH = b"Fatal Python error"
 
 
-class _Output:
-    """One of this process's streams. A line that a rank has left open is closed when another has something to say."""
+class _SharedStream:
+    """This process's stdout or stderr, which the ranks write to without mixing their lines."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._lock = descriptor, threading.Lock()
-        self._open_by: bytes | None = None
         self.error: OSError | None = None
-        self._at_start = True  # after a line feed, or a carriage return
+        self._descriptor = descriptor
+        self._lock = threading.Lock()
+        self._open_line_prefix: bytes | None = None  # of the rank whose last line has no line feed yet
+        self._at_line_start = True  # after a line feed, or a carriage return
 
-    def write(self, label: bytes, parts: list[bytes]) -> None:
+    def write(self, prefix: bytes, lines: list[bytes]) -> None:
+        """Write lines, of which the last may be unfinished. A line that another rank left unfinished is ended first."""
         with self._lock:
-            pieces = [b"\n"] * (self._open_by not in (None, label))
-            self._at_start = self._at_start or bool(pieces)
-            for part in parts:
-                pieces += [label, part] if self._at_start and part != b"\r" else [part]
-                self._at_start = part.endswith((b"\n", b"\r"))
-            self._open_by = None if parts[-1].endswith(b"\n") else label
-            data = memoryview(b"".join(pieces))
-            try:
-                while data:
-                    select.select([], [self._descriptor], [])
-                    data = data[os.write(self._descriptor, data) :]
-            except BrokenPipeError:  # the reader has had enough, which is no reason to end a job
-                pass
-            except OSError as error:
-                self.error = error
+            pieces = []
+            if self._open_line_prefix not in (None, prefix):
+                pieces.append(b"\n")
+                self._at_line_start = True
+            for line in lines:
+                if self._at_line_start and line != b"\r":
+                    pieces.append(prefix)
+                pieces.append(line)
+                self._at_line_start = line.endswith((b"\n", b"\r"))
+            self._open_line_prefix = None if lines[-1].endswith(b"\n") else prefix
+            self._write_all(b"".join(pieces))
 
-    def close_line(self) -> None:
-        if self._open_by:
-            self.write(self._open_by, [b"\n"])
+    def end_line(self) -> None:
+        """End the line that a rank has left unfinished, if there is one."""
+        if self._open_line_prefix:
+            self.write(self._open_line_prefix, [b"\n"])
+
+    def _write_all(self, data: bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                select.select([], [self._descriptor], [])  # the descriptor may be a non-blocking one
+                written = os.write(self._descriptor, rest)
+                rest = rest[written:]
+        except BrokenPipeError:  # the reader has had enough, which is no reason to end a job
+            pass
+        except OSError as error:
+            self.error = error
 
 
-_STDOUT = _Output(1)
-_STDERR = _STDOUT if os.path.sameopenfile(1, 2) else _Output(2)
+_STDOUT = _SharedStream(1)
+_STDERR = _STDOUT if os.path.sameopenfile(1, 2) else _SharedStream(2)
 
 
-class Relay:
-    """Threads of its own do the copying, so that a slow reader holds up the rank and not its keeper."""
+class LogForwarder:
+    """Copies one rank's stdout and stderr, and keeps the end of its stderr.
 
-    def __init__(self, label: str, process: "subprocess.Popen[bytes]") -> None:
-        self.label, self.prefix = label, f"[rank {label}] ".encode()
-        self._tail: deque[bytes] = deque(maxlen=300)
-        self._threads = [
-            threading.Thread(target=self._copy, args=pair, daemon=True)
-            for pair in ((process.stdout, False), (process.stderr, True))
-        ]
-        for thread in self._threads:
-            thread.start()
+    Threads of its own do the copying, so that a slow reader holds up the rank and not its supervisor.
 
-    def _copy(self, pipe: IO[bytes], is_stderr: bool) -> None:
-        held, ended = b"", False
-        while not ended:
-            data = b""
-            if select.select([pipe], [], [], _PATIENCE_SECONDS if held else None)[0]:
-                ended = not (data := os.read(pipe.fileno(), _LONGEST))
-            parts = (held + data).splitlines(keepends=True)
-            unfinished = data and not data.endswith(b"\n") and len(parts[-1]) < _LONGEST
-            held = parts.pop() if unfinished else b""
-            if parts:
-                if is_stderr:
-                    self._tail.extend(parts)
-                (_STDERR if is_stderr else _STDOUT).write(self.prefix, parts)
+    Args:
+        rank: The rank's number in its job.
+        process: Its process, with pipes for stdout and stderr.
+    """
 
-    def catch_up(self) -> None:
-        """With a rank that has ended. Its children may keep the pipe open."""
-        self._threads[1].join(2 * _PATIENCE_SECONDS)
+    def __init__(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
+        self._prefix = f"[rank {rank}] ".encode()
+        self._stderr_tail: deque[bytes] = deque(maxlen=_KEPT_LINES)
+        self._stdout_thread = threading.Thread(target=self._copy, args=(process.stdout, False), daemon=True)
+        self._stderr_thread = threading.Thread(target=self._copy, args=(process.stderr, True), daemon=True)
+        self._stdout_thread.start()
+        self._stderr_thread.start()
+
+    def wait_for_stderr(self) -> None:
+        """Wait a moment for the rest of the stderr of a rank that has ended."""
+        self._stderr_thread.join(timing.LAST_OUTPUT_WAIT)
 
     def is_copying(self) -> bool:
-        return any(thread.is_alive() for thread in self._threads)
+        """Tell whether more output may come.
 
-    def last_words(self, traceback: bool = True) -> list[bytes]:
-        """Its last traceback, or else its last few lines."""
-        tail = list(self._tail)
-        starts = [index for index, line in enumerate(tail) if traceback and any(mark in line for mark in _TRACEBACKS)]
-        return tail[starts[-1] if starts else -5 :]
+        Returns:
+            True until both pipes have closed and all that they held is written.
+        """
+        return self._stdout_thread.is_alive() or self._stderr_thread.is_alive()
 
-    def tells_of_a_lost_peer(self) -> bool:
-        return any(map(_LOST_PEER.search, self.last_words()))
+    def error_text(self) -> str:
+        """Read what the rank last said on stderr.
 
-    def tells_of_a_fault(self) -> bool:
-        return _TRACEBACKS[0] in b"".join(self.last_words()) and not self.tells_of_a_lost_peer()
+        Returns:
+            Its last traceback with all that followed, or else its last few lines.
+        """
+        return b"".join(self._last_lines(traceback=True)).decode(errors="replace")
+
+    def has_raised(self) -> bool:
+        """Tell whether the rank has shown an exception.
+
+        Returns:
+            True if `error_text` has a Python traceback.
+        """
+        return any(_TRACEBACK in line for line in self._last_lines(traceback=True))
+
+    def repeat_error(self, traceback: bool) -> None:
+        """Write the end of the rank's stderr again, since the other ranks' output may have buried it.
+
+        Args:
+            traceback: Whether to go back to its last traceback, and not just a few lines.
+        """
+        if lines := self._last_lines(traceback):
+            _STDERR.write(b"", [b"\n"])
+            _STDERR.write(self._prefix, lines)
+
+    def _last_lines(self, traceback: bool) -> list[bytes]:
+        tail = list(self._stderr_tail)
+        if traceback:
+            for index in reversed(range(len(tail))):
+                if _TRACEBACK in tail[index] or _CRASH in tail[index]:
+                    return tail[index:]
+        return tail[-_LINES_WITHOUT_TRACEBACK:]
+
+    def _copy(self, pipe: IO[bytes], is_stderr: bool) -> None:
+        stream = _STDERR if is_stderr else _STDOUT
+        partial_line = b""  # held back until its end comes, the pipe closes, or PARTIAL_LINE_WAIT passes
+        closed = False
+        while not closed:
+            data = b""
+            readable, _, _ = select.select([pipe], [], [], timing.PARTIAL_LINE_WAIT if partial_line else None)
+            if readable:
+                data = os.read(pipe.fileno(), _CHUNK_BYTES)
+                closed = not data
+            lines = (partial_line + data).splitlines(keepends=True)
+            partial_line = b""
+            if data and not data.endswith(b"\n") and len(lines[-1]) < _CHUNK_BYTES:
+                partial_line = lines.pop()
+            if lines:
+                if is_stderr:
+                    self._stderr_tail.extend(lines)
+                stream.write(self._prefix, lines)
 
 
-def close_lines() -> None:
-    _STDOUT.close_line()
-    _STDERR.close_line()
+def end_open_lines() -> None:
+    """End the lines that ranks have left without a line feed."""
+    _STDOUT.end_line()
+    _STDERR.end_line()
 
 
-def write_error() -> OSError | None:
+def output_error() -> OSError | None:
+    """Tell whether output was lost.
+
+    Returns:
+        The error of a write that failed, or None. A reader that has closed its pipe does not count.
+    """
     return _STDOUT.error or _STDERR.error
 
 
-def say(message: str, quoting: Relay | None = None, traceback: bool = True) -> None:
-    """The launcher's own word. What it quotes comes again, since the other ranks' output may have buried it."""
-    if quoting and (words := quoting.last_words(traceback)):
-        _STDERR.write(b"", [b"\n"])
-        _STDERR.write(quoting.prefix, words)
+def print_message(message: str) -> None:
+    """Write a line of the launcher's own to stderr.
+
+    Args:
+        message: The text, which follows "pynccl-lite launch: ".
+    """
     _STDERR.write(b"", [f"pynccl-lite launch: {message}\n".encode()])

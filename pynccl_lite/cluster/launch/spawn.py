@@ -1,4 +1,4 @@
-"""Running a function in new processes, one a rank, and leaving none behind."""
+"""Running a function in new processes, one for each rank, and leaving none behind."""
 
 import copy
 import multiprocessing
@@ -11,93 +11,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...errors import ArgumentError, Error, NcclError, PeerLostError
+from ... import timing
+from ...errors import ArgumentError, Error, PeerLostError
 from ..deadline import Deadline
+from .culprit import FailedRanks
+from .termination import terminate_then_kill
 
-_EXIT_SECONDS = 10.0
-_TERMINATE_SECONDS = 2.0
-_CAUSE_SECONDS = 0.5
+ContextFactory = Callable[[], AbstractContextManager[Any]]
 
-_to_parent: list[Connection] = []  # in a rank's process
-
-
-def run_ranks(
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
-    entrances: Sequence[Callable[[], AbstractContextManager[Any]]],
-) -> list[Any]:
-    """In one process an entrance, run `with entrance() as first: function(first, *arguments)`.
-
-    Return the results by rank. The first failure ends all ranks and is raised here.
-    """
-    values = (function, *arguments)
-    # Queues, events and pipes are meant to be shared, and can be handed over only as a process starts.
-    shared = {i: value for i, value in enumerate(values) if type(value).__module__.startswith("multiprocessing.")}
-    parcels = [None if i in shared else pickled(value) for i, value in enumerate(values)]
-    context = multiprocessing.get_context("spawn")
-    processes: list[BaseProcess] = []
-    with ExitStack() as stack:
-        stack.callback(_end, processes)
-        pipes = []
-        for rank, entrance in enumerate(entrances):
-            ours, theirs = context.Pipe()
-            pipes.append(stack.enter_context(ours))
-            with theirs:
-                process = context.Process(target=_be_rank, args=(theirs, entrance, shared), name=f"rank {rank}")
-                process.start()
-            processes.append(process)
-        for pipe in pipes:  # not through start(), which blocks for ever on a child that dies before it reads
-            with suppress(OSError):
-                pipe.send(parcels)
-        results = _collect(processes, pipes)
-        _join(processes, Deadline(_EXIT_SECONDS))
-        return results
-
-
-def pickled(value: Any) -> bytes:
-    """Pickle plainly, for a copy on each rank: multiprocessing would give them one shared torch tensor."""
-    try:
-        return pickle.dumps(value)
-    except Exception as error:
-        raise ArgumentError(
-            f"spawn: cannot send {value!r} to the ranks ({error}). "
-            "The function must be defined at the top level of a module, and its arguments must be picklable."
-        ) from None
-
-
-def _be_rank(pipe: Connection, entrance: Callable[[], AbstractContextManager[Any]], shared: dict[int, Any]) -> None:
-    _to_parent.append(pipe)
-    threading.Thread(target=_follow_parent, daemon=True).start()
-    # Ctrl-C reaches the parent as well, which ends every rank without a traceback from each.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    with ExitStack() as stack:
-        try:
-            function, *arguments = (shared[i] if i in shared else pickle.loads(p) for i, p in enumerate(pipe.recv()))
-            result = pickle.dumps(function(stack.enter_context(entrance()), *arguments))
-            stack.close()
-            pipe.send(result)
-        except BaseException as error:
-            # Report before leaving the entrance, so that this failure arrives ahead of those it causes.
-            ours = type(error).__module__ == Error.__module__
-            report = error if ours else RankException(f"{type(error).__name__}: {error}"), traceback.format_exc()
-            with suppress(OSError):  # the parent has had another rank's, and listens no more
-                pipe.send(report)
-            raise SystemExit(1) from None
-
-
-def report_failure(error: Error) -> None:
-    """Say why this rank is about to exit, or its parent would take it for the cause."""
-    for pipe in _to_parent:
-        with suppress(OSError):
-            pipe.send((error, f"{type(error).__name__}: {error}"))
-
-
-def _follow_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+_parent_pipe: Connection | None = None  # set in a rank's process
 
 
 class RankException(Error):
@@ -108,63 +32,213 @@ class RankTraceback(Exception):
     """The traceback of a failure in another process, shown as the cause of the error raised for it."""
 
 
-def _collect(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
+class _FailureMessage(NamedTuple):
+    """What a rank that has failed sends to its parent, in place of a pickled result."""
+
+    error: Error
+    traceback: str
+    error_text: str  # by which the culprit is chosen
+
+
+# In the parent
+
+
+def run_ranks(
+    function: Callable[..., Any], arguments: Sequence[Any], context_factories: Sequence[ContextFactory]
+) -> list[Any]:
+    """Run `with context_factory() as comm: function(comm, *arguments)` in a new process for each rank.
+
+    Args:
+        function: What each rank runs. It must be picklable.
+        arguments: Its arguments after the first. Each rank gets a copy, except of multiprocessing's own objects.
+        context_factories: For each rank, a picklable function that makes its communicator.
+
+    Returns:
+        The function's results, by rank.
+
+    Raises:
+        ArgumentError: The function or an argument cannot be pickled.
+        Error: A rank failed, and all have been ended. One of our errors keeps its class, any other exception becomes
+            a `RankException`, and a death becomes a `PeerLostError`.
+    """
+    # Queues, events and pipes are meant to be shared, and can be handed over only as a process starts.
+    shared: dict[int, Any] = {}
+    copied: dict[int, bytes] = {}
+    for position, value in enumerate((function, *arguments)):
+        if type(value).__module__.startswith("multiprocessing."):
+            shared[position] = value
+        else:
+            copied[position] = pickled(value)
+
+    context = multiprocessing.get_context("spawn")
+    processes: list[BaseProcess] = []
+    pipes: list[Connection] = []
+    with ExitStack() as stack:
+        stack.callback(_end_ranks, processes)
+        for rank, context_factory in enumerate(context_factories):
+            parent_end, rank_end = context.Pipe()
+            pipes.append(stack.enter_context(parent_end))
+            with rank_end:
+                rank_arguments = (rank_end, context_factory, shared)
+                process = context.Process(target=_rank_main, args=rank_arguments, name=f"rank {rank}")
+                process.start()
+            processes.append(process)
+
+        # The copies do not go through start(), which blocks for ever on a child that dies before it reads them.
+        for pipe in pipes:
+            with suppress(OSError):
+                pipe.send(copied)
+
+        results = _collect_results(processes, pipes)
+        exit_deadline = Deadline(timing.SPAWN_EXIT_WAIT)
+        for started in processes:
+            started.join(exit_deadline.left())
+        return results
+
+
+def pickled(value: Any) -> bytes:
+    """Pickle a value so that each rank gets its own copy. multiprocessing would give them one shared torch tensor.
+
+    Args:
+        value: A function or an argument for the ranks.
+
+    Returns:
+        Its pickle.
+
+    Raises:
+        ArgumentError: It cannot be pickled.
+    """
+    try:
+        return pickle.dumps(value)
+    except Exception as error:
+        raise ArgumentError(
+            f"spawn: cannot send {value!r} to the ranks ({error}). "
+            "The function must be defined at the top level of a module, and its arguments must be picklable."
+        ) from None
+
+
+def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
+    """Wait for every rank's result, or raise the culprit's error."""
     results: dict[int, bytes] = {}
-    waiting = set(range(len(processes)))
-    symptom: Error | None = None
-    grace: Deadline | None = None
-    while waiting and not (grace and grace.passed):
-        # A rank's own children may keep its pipe open after it dies, so look at the process too.
-        wait([pipes[rank] for rank in waiting], 0.1)
-        for rank in sorted(waiting):
+    errors: dict[int, Error] = {}
+    error_texts: dict[int, str] = {}
+    failed = FailedRanks(lambda rank: error_texts[rank])
+    pending = set(range(len(processes)))
+    while pending and not failed.is_decided():
+        wait([pipes[rank] for rank in pending], timing.SUPERVISOR_TICK)
+        for rank in sorted(pending):
+            # A rank's own children may keep its pipe open after it dies, so look at the process too.
             if processes[rank].is_alive() and not pipes[rank].poll():
                 continue
-            waiting.remove(rank)
-            report = _read(pipes[rank])
-            if isinstance(report, bytes):
-                results[rank] = report
-            elif report is None:
-                raise _death(rank, processes[rank])
-            elif not isinstance(failure := _failure(rank, *report), PeerLostError | NcclError):
-                raise failure
-            elif symptom is None:  # perhaps only the echo of another rank's end: give that a moment to show
-                symptom, grace = failure, Deadline(_CAUSE_SECONDS)
-    if symptom:
-        raise symptom
+            pending.remove(rank)
+            message = _receive(pipes[rank])
+            if isinstance(message, bytes):
+                results[rank] = message
+                continue
+            if message is None:
+                errors[rank] = _error_for_death(rank, processes[rank])
+                error_texts[rank] = ""  # it did not say that it had lost a peer, so the fault is its own
+            else:
+                errors[rank] = _error_for_failure(rank, message)
+                error_texts[rank] = message.error_text
+            failed.add(rank)
+    if failed:
+        raise errors[failed.culprit()]
     return [pickle.loads(results[rank]) for rank in range(len(processes))]
 
 
-def _read(pipe: Connection) -> Any:
-    try:
-        return pipe.recv() if pipe.poll() else None
-    except (EOFError, OSError):
-        return None
+def _receive(pipe: Connection) -> bytes | _FailureMessage | None:
+    """Read a rank's one message. None means that it ended without sending any."""
+    with suppress(EOFError, OSError):
+        if pipe.poll():
+            message: bytes | _FailureMessage = pipe.recv()
+            return message
+    return None
 
 
-def _failure(rank: int, error: Error, trace: str) -> Error:
-    failure = copy.copy(error)
-    failure.args = (f"rank {rank} failed: {error}",)
-    failure.__cause__ = RankTraceback(f"on rank {rank}\n{trace.rstrip()}")
-    return failure
+def _error_for_failure(rank: int, message: _FailureMessage) -> Error:
+    error = copy.copy(message.error)
+    error.args = (f"rank {rank} failed: {message.error}",)
+    error.__cause__ = RankTraceback(f"on rank {rank}\n{message.traceback.rstrip()}")
+    return error
 
 
-def _death(rank: int, process: BaseProcess) -> Error:
-    process.join(_TERMINATE_SECONDS)
+def _error_for_death(rank: int, process: BaseProcess) -> Error:
+    process.join(timing.SPAWN_TERMINATE_WAIT)  # its pipe closes a moment before it has an exit status
     status = process.exitcode or 0
     how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
     return PeerLostError(f"rank {rank} {how} before it returned a result", [rank])
 
 
-def _join(processes: list[BaseProcess], deadline: Deadline) -> None:
-    for process in processes:
-        process.join(deadline.left())
+def _end_ranks(processes: list[BaseProcess]) -> None:
+    """End the ranks alone: the calling program may have other children."""
 
+    def living_pids() -> list[int]:
+        return [process.pid for process in processes if process.pid and process.is_alive()]
 
-def _end(processes: list[BaseProcess]) -> None:
+    def signal_all(number: int) -> None:
+        for pid in living_pids():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    terminate_then_kill(signal_all, lambda: bool(living_pids()), timing.SPAWN_TERMINATE_WAIT)
     for process in processes:
-        process.terminate()
-    _join(processes, Deadline(_TERMINATE_SECONDS))
-    for process in processes:
-        process.kill()
         process.join()
         process.close()
+
+
+# In a rank
+
+
+def _rank_main(pipe: Connection, context_factory: ContextFactory, shared: dict[int, Any]) -> None:
+    global _parent_pipe
+    _parent_pipe = pipe
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # Ctrl-C reaches the parent as well, which ends every rank without a traceback from each.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    with ExitStack() as stack:
+        try:
+            values = shared | {position: pickle.loads(data) for position, data in pipe.recv().items()}
+            function, *arguments = (values[position] for position in sorted(values))
+            comm = stack.enter_context(context_factory())
+            result = pickle.dumps(function(comm, *arguments))
+            stack.close()
+            pipe.send(result)
+        except BaseException as error:
+            # Report before the communicator is aborted, so that this failure arrives ahead of those that it causes.
+            _send_failure(error, traceback.format_exc())
+            raise SystemExit(1) from None
+
+
+def report_failure(error: Error) -> None:
+    """Tell the parent why this rank is about to exit, or it would take the rank for the culprit.
+
+    It does nothing in a process that `spawn` did not start.
+
+    Args:
+        error: The failure of the rank's communicator.
+    """
+    _send_failure(error, _summary(error))
+
+
+def _send_failure(error: BaseException, trace: str) -> None:
+    if _parent_pipe is None:
+        return
+    error_text = _summary(error)
+    if isinstance(error, SystemExit) and error.__context__:  # sys.exit() in an except block: that error is the reason
+        error_text = _summary(error.__context__)
+    # Only our own errors are sure to be unpickled in the parent.
+    if not (isinstance(error, Error) and type(error).__module__ == Error.__module__):
+        error = RankException(_summary(error))
+    with suppress(OSError):  # the parent has found its culprit, and listens no more
+        _parent_pipe.send(_FailureMessage(error, trace, error_text))
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

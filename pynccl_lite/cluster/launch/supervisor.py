@@ -1,4 +1,8 @@
-"""The parent of a launch's ranks. It outlives the launcher and adopts the ranks' orphans, so it can end them all."""
+"""The parent of a launch's ranks. It outlives the launcher and adopts the ranks' orphans, so it can end them all.
+
+The launcher sends one line of JSON over a socket, with the arguments of `Supervisor`. The answer is one line of JSON
+too, with the fields of a `LaunchResult`, or with an "error".
+"""
 
 import json
 import os
@@ -7,162 +11,232 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from typing import Any
 
+from ... import timing
 from ..deadline import Deadline, spell_seconds
-from .log_forwarder import Relay, close_lines, say, write_error
+from .culprit import FailedRanks
+from .log_forwarder import LogForwarder, end_open_lines, output_error, print_message
 from .process_tree import SIGNALS, adopt_orphans, descendants, die_with_parent, signal_descendants
-
-_TICK_SECONDS = 0.05
-_CAUSE_SECONDS = 3.0  # a rank that has failed may take longer to exit than those that it brought down
-_ENDING_SECONDS = 5.0  # where there is nothing to save
-_LEFTOVER_SECONDS = 1.0
+from .termination import kill, terminate_then_kill
 
 
-class Keeper:
+class Supervisor:
+    """Starts the ranks, and watches them until they and all their descendants have ended.
+
+    SIGCHLD and the forwarded signals must be blocked, since `run` takes them one at a time.
+
+    Args:
+        launcher: The socket to the launcher. If that closes, all ranks are killed.
+        command: What each rank runs.
+        variables: Each rank's own environment variables, by its number as a string.
+        grace: The seconds that ranks get to save after SIGUSR2 or SIGTERM.
+        timeout: The seconds after which the job is ended, or None.
+
+    Raises:
+        OSError: A rank could not be started.
+    """
+
     def __init__(
-        self, launcher: socket.socket, command: list[str], variables: dict[str, dict[str, str]], grace: float,
+        self,
+        launcher: socket.socket,
+        command: list[str],
+        variables: dict[str, dict[str, str]],
+        grace: float,
         timeout: float | None,
-    ) -> None:  # fmt: skip
-        self._launcher, self._grace = launcher, grace
-        self._limit = None if timeout is None else Deadline(timeout)
-        self._ranks = [_start(command, os.environ | own, rank) for rank, own in enumerate(variables.values())]
-        self._relays = [Relay(label, process) for label, process in zip(variables, self._ranks, strict=True)]
-        self._failures: list[int] = []  # ranks, in the order in which they were seen to fail by themselves
-        self._lingering: list[int] = []  # ranks that have raised, but not yet exited
-        self._cause: Deadline | None = None
-        self._end: Deadline | None = None  # when whatever is left gets killed
-        self._received: list[int] = []
-        self._sent: set[int] = set()
-        self._ending = self._timed_out = False
+    ) -> None:
+        self._launcher = launcher
+        self._grace = grace
+        self._job_deadline = None if timeout is None else Deadline(timeout)
 
-    def watch(self) -> dict[str, Any]:
-        while self._running() and not (self._end and self._end.passed):
-            if info := signal.sigtimedwait([*SIGNALS, signal.SIGCHLD], _TICK_SECONDS):
-                self._on_signal(info.si_signo)
-            self._reap()
-            if self._is_orphaned():
-                break
-            if self._limit and self._limit.passed:
-                self._timed_out = True
-                self._end_all()
-            # After a signal, the ranks that are left keep their time to save.
-            if self._failures and not self._received:
-                self._cause = self._cause or Deadline(_CAUSE_SECONDS)
-                victims_only = self._relays[self._culprit()].tells_of_a_lost_peer()
-                if victims_only and self._cause.passed and not self._ending:
-                    self._lingering = [rank for rank in self._running() if self._relays[rank].tells_of_a_fault()]
-                if self._cause.passed or not victims_only:
-                    self._end_all()
-        late = self._running()
-        if not late:
-            self._end_leftovers()
-        self._kill_all()
-        self._await_output()
-        return self._report(late)
+        # All ranks start before the first forwarder does: preexec_fn is not safe in a process that has threads.
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        for rank, rank_variables in variables.items():
+            is_first = not self._processes
+            self._processes[int(rank)] = _start_rank(command, os.environ | rank_variables, reads_stdin=is_first)
+        self._forwarders = {rank: LogForwarder(rank, process) for rank, process in self._processes.items()}
 
-    def _is_orphaned(self) -> bool:
-        return bool(select.select([self._launcher], [], [], 0)[0])
+        self._failed = FailedRanks(lambda rank: self._forwarders[rank].error_text())
+        self._hung_culprit: int | None = None  # a culprit that had raised an exception, but had not exited
+        self._signals: list[int] = []  # those forwarded to the ranks, in order
+        self._kill_deadline: Deadline | None = None
+        self._terminating = False  # from then on, a rank's end is our doing and no failure
+        self._timed_out = False
 
-    def _await_output(self) -> None:
-        """For as long as the reader takes, unless we are told to go, or what cannot be killed holds a pipe."""
-        patience = Deadline(_ENDING_SECONDS) if descendants() or signal.SIGINT in self._received else None
-        while any(relay.is_copying() for relay in self._relays) and not (patience and patience.passed):
-            if signal.sigtimedwait([signal.SIGINT, signal.SIGTERM], 0.01) or self._is_orphaned():
-                os._exit(1)  # a report would wait for that reader too
-        close_lines()
+    def run(self) -> dict[str, Any]:
+        """Watch the job to its end, and print why it failed if it did.
 
-    def _running(self) -> list[int]:
-        return [rank for rank, process in enumerate(self._ranks) if process.returncode is None]
+        Returns:
+            The fields of a `LaunchResult`.
+        """
+        self._watch_ranks()
 
-    def _on_signal(self, number: int) -> None:
-        if number == signal.SIGCHLD:
-            return
-        number = number if number in (signal.SIGINT, signal.SIGUSR2) else signal.SIGTERM
-        if number == signal.SIGINT:
-            self._end_within(0 if number in self._received else min(self._grace, _ENDING_SECONDS))
+        self._terminating = True
+        killed_ranks = self._running_ranks()
+        if killed_ranks:
+            kill(signal_descendants, self._reap)
         else:
-            self._end_within(self._grace)
-        self._received.append(number)
-        self._sent.add(number)
-        for rank in self._running():  # not to their children: a rank may need its data loaders to reach a step's end
-            os.kill(self._ranks[rank].pid, number)
+            terminate_then_kill(signal_descendants, self._reap, min(self._grace, timing.LEFTOVER_TERMINATE_WAIT))
 
-    def _end_within(self, seconds: float) -> None:
-        if self._end is None or seconds < self._end.left():
-            self._end = Deadline(seconds)
+        self._drain_output()
+        return self._report(killed_ranks)
 
-    def _end_all(self) -> None:
-        if not self._ending:
-            self._ending = True
-            self._end_within(min(self._grace, _ENDING_SECONDS))
-            signal_descendants(signal.SIGTERM)
+    # While ranks run
+
+    def _watch_ranks(self) -> None:
+        """Return when all ranks have ended, or it is time to kill those that have not."""
+        while self._running_ranks() and not (self._kill_deadline and self._kill_deadline.passed):
+            received = signal.sigtimedwait([*SIGNALS, signal.SIGCHLD], timing.SUPERVISOR_TICK)
+            if received and received.si_signo != signal.SIGCHLD:
+                self._forward_signal(received.si_signo)
+            self._reap()
+            if self._launcher_has_gone():
+                return
+            if self._terminating:
+                continue
+            if self._job_deadline and self._job_deadline.passed:
+                self._timed_out = True
+                self._terminate_all()
+            # After a signal, a failure does not take from the other ranks their time to save.
+            elif not self._signals and self._failed.is_decided():
+                self._look_for_hung_culprit()
+                self._terminate_all()
+
+    def _running_ranks(self) -> list[int]:
+        return [rank for rank, process in self._processes.items() if process.returncode is None]
+
+    def _launcher_has_gone(self) -> bool:
+        # The launcher sends nothing after its first line, so the socket turns readable only by closing.
+        readable, _, _ = select.select([self._launcher], [], [], 0)
+        return bool(readable)
+
+    def _forward_signal(self, number: int) -> None:
+        if number not in (signal.SIGINT, signal.SIGUSR2):
+            number = signal.SIGTERM
+        if number != signal.SIGINT:
+            self._kill_within(self._grace)
+        elif signal.SIGINT in self._signals:  # a second Ctrl-C
+            self._kill_within(0)
+        else:
+            self._kill_within(min(self._grace, timing.LAUNCH_TERMINATE_WAIT))
+        self._signals.append(number)
+        # Not to their children: a rank may need its data loaders to reach the end of a step.
+        for rank in self._running_ranks():
+            os.kill(self._processes[rank].pid, number)
+
+    def _look_for_hung_culprit(self) -> None:
+        """A rank can raise an exception and then hang on its way out, while those that it brought down exit."""
+        raised = [rank for rank in self._running_ranks() if self._forwarders[rank].has_raised()]
+        culprit = self._failed.culprit(other_suspects=raised)
+        if culprit in raised:
+            self._hung_culprit = culprit
+
+    def _terminate_all(self) -> None:
+        """Send SIGTERM, and leave the wait for SIGKILL to `_watch_ranks`, which a signal can cut short."""
+        self._terminating = True
+        self._kill_within(min(self._grace, timing.LAUNCH_TERMINATE_WAIT))
+        signal_descendants(signal.SIGTERM)
+
+    def _kill_within(self, seconds: float) -> None:
+        if self._kill_deadline is None or seconds < self._kill_deadline.left():
+            self._kill_deadline = Deadline(seconds)
 
     def _reap(self) -> bool:
-        """Tell whether any child is left."""
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                for rank in self._running():
-                    if self._ranks[rank].pid == ended[0]:
-                        status = self._ranks[rank].returncode = os.waitstatus_to_exitcode(ended[1])
-                        if status and not (self._ending or -status in self._sent):
-                            self._relays[rank].catch_up()
-                            self._failures.append(rank)
-            return True
-        return False
+        """Collect the children that have ended, adopted ones too, and tell whether any descendant is left."""
+        while True:
+            try:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            for rank in self._running_ranks():
+                if self._processes[rank].pid == pid:
+                    self._record_exit(rank, os.waitstatus_to_exitcode(wait_status))
 
-    def _culprit(self) -> int:
-        return min(self._failures, key=lambda rank: self._relays[rank].tells_of_a_lost_peer())
+    def _record_exit(self, rank: int, status: int) -> None:
+        self._processes[rank].returncode = status
+        ended_by_us = self._terminating or -status in self._signals
+        if status != 0 and not ended_by_us:
+            self._forwarders[rank].wait_for_stderr()
+            self._failed.add(rank)
 
-    def _end_leftovers(self) -> None:
-        signal_descendants(signal.SIGTERM)
-        deadline = Deadline(min(self._grace, _LEFTOVER_SECONDS))
-        while self._reap() and not deadline.passed:
-            time.sleep(0.01)
+    # After they have ended
 
-    def _kill_all(self) -> None:
-        self._ending, deadline = True, Deadline(2 * _ENDING_SECONDS)
-        while self._reap() and not deadline.passed:  # again and again, since they may be forking
-            signal_descendants(signal.SIGKILL)
-            time.sleep(0.01)
+    def _drain_output(self) -> None:
+        """Wait for as long as our reader takes, unless we are told to go, or what cannot be killed holds a pipe."""
+        deadline = None
+        if self._reap() or signal.SIGINT in self._signals:
+            deadline = Deadline(timing.OUTPUT_DRAIN_WAIT)
+        while any(forwarder.is_copying() for forwarder in self._forwarders.values()):
+            if deadline and deadline.passed:
+                break
+            if signal.sigtimedwait([signal.SIGINT, signal.SIGTERM], timing.TERMINATE_POLL) or self._launcher_has_gone():
+                os._exit(1)  # a report would wait for that reader too
+        end_open_lines()
 
-    def _report(self, late: list[int]) -> dict[str, Any]:
-        statuses, failed, status = [process.returncode for process in self._ranks], None, 0
-        if self._failures and signal.SIGINT not in self._received:
-            culprit = self._lingering[0] if self._lingering else self._culprit()
-            status, relay = statuses[culprit], self._relays[culprit]
-            failed = int(relay.label)
-            how = f"exited with status {status}" if status > 0 else f"was killed by {_spell_signal(-status)}"
-            if self._lingering:
-                status, how = 1, "raised an exception, and was ended before it had exited"
-            say(f"rank {relay.label} {how}", relay, traceback=status == 1 or status < 0)
-            status = status if status > 0 else 128 - status
+    def _report(self, killed_ranks: list[int]) -> dict[str, Any]:
+        statuses = [process.returncode for process in self._processes.values()]
+        interrupted = signal.SIGINT in self._signals
+        culprit = None
+        status = 0
+        if self._failed and not interrupted:
+            culprit = self._failed.culprit() if self._hung_culprit is None else self._hung_culprit
+            status = self._report_culprit(culprit)
         elif self._timed_out:
-            say(f"the ranks did not finish within {self._limit}")
+            print_message(f"the ranks did not finish within {self._job_deadline}")
             status = 1
-        elif self._received and (any(statuses) or signal.SIGINT in self._received):
-            number = signal.SIGINT if signal.SIGINT in self._received else self._received[0]
-            killed = f"; {len(late)} rank(s) were killed after {spell_seconds(self._end.seconds if self._end else 0)}"
-            say(f"ended on {signal.Signals(number).name}{killed * bool(late)}")
-            status = 128 + number
-        if error := write_error():
-            say(f"some of the ranks' output is lost: {error}")
+        elif interrupted:
+            status = self._report_signal(signal.SIGINT, killed_ranks)
+        elif self._signals and any(statuses):
+            status = self._report_signal(self._signals[0], killed_ranks)
+
+        if error := output_error():
+            print_message(f"some of the ranks' output is lost: {error}")
             status = status or 1
-        if left := descendants():
-            say(f"processes {left} did not end on SIGKILL; they may be stuck in a driver")
-        return {"status": status, "failed_rank": failed, "statuses": statuses, "timed_out": self._timed_out}
+        if self._reap():
+            print_message(f"processes {descendants()} did not end on SIGKILL; they may be stuck in a driver")
+        return {"status": status, "failed_rank": culprit, "statuses": statuses, "timed_out": self._timed_out}
+
+    def _report_culprit(self, rank: int) -> int:
+        """Print the rank's error and how it ended, and return the launcher's exit status."""
+        status = self._processes[rank].returncode
+        if rank == self._hung_culprit:
+            status = 1
+            how = "raised an exception, and was ended before it had exited"
+        elif status > 0:
+            how = f"exited with status {status}"
+        else:
+            how = f"was killed by {_spell_signal(-status)}"
+        # Python exits with 1 on an exception. With any other status, a traceback would be an older, handled one.
+        self._forwarders[rank].repeat_error(traceback=status == 1 or status < 0)
+        print_message(f"rank {rank} {how}")
+        return status if status > 0 else 128 - status
+
+    def _report_signal(self, number: int, killed_ranks: list[int]) -> int:
+        """Print which signal ended the job, and return the launcher's exit status."""
+        message = f"ended on {signal.Signals(number).name}"
+        if killed_ranks and self._kill_deadline:
+            message += f"; {len(killed_ranks)} rank(s) were killed after {spell_seconds(self._kill_deadline.seconds)}"
+        print_message(message)
+        return 128 + number
 
 
-def _start(command: list[str], variables: dict[str, str], rank: int) -> "subprocess.Popen[bytes]":
-    def set_up() -> None:
+def _start_rank(command: list[str], variables: dict[str, str], reads_stdin: bool) -> "subprocess.Popen[bytes]":
+    def before_exec() -> None:
         die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts background jobs with it ignored
 
-    pipe, stdin = subprocess.PIPE, subprocess.DEVNULL if rank else None
-    return subprocess.Popen(command, env=variables, stdin=stdin, stdout=pipe, stderr=pipe, preexec_fn=set_up)
+    return subprocess.Popen(
+        command,
+        env=variables,
+        stdin=None if reads_stdin else subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=before_exec,
+    )
 
 
 def _spell_signal(number: int) -> str:
@@ -171,13 +245,16 @@ def _spell_signal(number: int) -> str:
 
 
 def main() -> None:
+    """Be the supervisor's process. Its one argument is the descriptor of the socket to the launcher."""
     adopt_orphans()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # the launcher has blocked the others
     launcher = socket.socket(fileno=int(sys.argv[1]))
-    if orders := launcher.makefile().readline():
-        try:
-            outcome = Keeper(launcher, **json.loads(orders)).watch()
-        except OSError as error:
-            outcome = {"error": str(error)}
-        with suppress(OSError):
-            launcher.sendall(json.dumps(outcome).encode() + b"\n")
+    request = launcher.makefile().readline()
+    if not request:
+        return
+    try:
+        result = Supervisor(launcher, **json.loads(request)).run()
+    except OSError as error:
+        result = {"error": str(error)}
+    with suppress(OSError):
+        launcher.sendall(json.dumps(result).encode() + b"\n")
