@@ -70,8 +70,13 @@ def test_a_port_is_one_for_a_job_and_another_for_the_next_unless_given():
     assert {detected(job | {"MASTER_PORT": 1234}).master_port for job in (TORCHRUN, STEP, mpi, MPICH)} == {1234}
 
 
-def test_a_port_is_never_one_that_nccl_or_torchrun_holds():
-    ports = {detected(STEP | {"SLURM_JOB_ID": job}).master_port for job in range(12000)}
+def test_a_port_is_never_one_that_nccl_or_torchrun_holds(monkeypatch):
+    for name, value in STEP.items():
+        monkeypatch.setenv(name, str(value))
+    ports = set()
+    for job_id in range(12000):
+        monkeypatch.setenv("SLURM_JOB_ID", str(job_id))
+        ports.add(detect().master_port)
     assert ports.isdisjoint({28028, 29400, 29500})
 
 

@@ -3,8 +3,8 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 
+import psutil
 import pytest
 
 from ...jobs import ON_EACH_DEVICE, until
@@ -19,7 +19,7 @@ SUM = """
     print(pl.cluster.detect().launcher, comm.device, total, sys.argv[1:])
 """
 # Each rank has a child that has left its session and its parent, and nothing heeds SIGTERM.
-STUBBORN = """
+IGNORES_SIGTERM = """
     import os, signal, sys, time
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
@@ -36,8 +36,8 @@ STUBBORN = """
 
 def alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
@@ -78,7 +78,7 @@ def test_output_arrives_whole_whatever_it_is(tmp_path):
         for index in range(2000):
             print(rank * 50, index)
         os.write(2, b"\\xff 1%\\r 2%")
-        time.sleep(0.5 * int(rank))
+        time.sleep(0.5 * int(rank))  # so that rank 1's unfinished line is forwarded while it runs
         print("read", repr(sys.stdin.read()), end="")
     """
     (tmp_path / "input").write_text("typed")
@@ -94,7 +94,7 @@ def test_output_arrives_whole_whatever_it_is(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "words", "verdict"),
+    ("fault", "status", "error_text", "how"),
     [
         ("1 / 0", 1, "ZeroDivisionError: division by zero", "exited with status 1"),
         ("print('no data', file=sys.stderr) or sys.exit(7)", 7, "no data", "exited with status 7"),
@@ -107,7 +107,7 @@ def test_output_arrives_whole_whatever_it_is(tmp_path):
         ("ctypes.string_at(0)", 139, "Fatal Python error", "was killed by SIGSEGV (signal 11)"),
     ],
 )
-def test_the_first_failure_is_shown_even_if_its_victims_exit_first(tmp_path, fault, status, words, verdict):
+def test_the_first_failure_is_shown_even_if_its_victims_exit_first(tmp_path, fault, status, error_text, how):
     program = f"""
         import atexit, ctypes, resource, sys, time, pynccl_lite as pl
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -120,8 +120,9 @@ def test_the_first_failure_is_shown_even_if_its_victims_exit_first(tmp_path, fau
     flags = "--ranks", 3, "--device", "cpu", "--json", tmp_path / "out.json"
     done = python(*LAUNCH, *flags, script(tmp_path, program), status=status)
     *quoted, last = done.stderr.rpartition("\n\n")[2].splitlines()
-    assert last == f"pynccl-lite launch: rank 1 {verdict}"
-    assert all(line.startswith("[rank 1] ") for line in quoted) and words in done.stderr.partition("\n\n")[2]
+    assert last == f"pynccl-lite launch: rank 1 {how}"
+    assert all(line.startswith("[rank 1] ") for line in quoted)
+    assert error_text in done.stderr.partition("\n\n")[2]
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["status"], report["failed_rank"]) == (status, 1)
 
@@ -131,10 +132,15 @@ def test_the_first_failure_is_shown_even_if_its_victims_exit_first(tmp_path, fau
 )
 def test_nothing_survives(tmp_path, number, status):
     bystander = start("-c", "import time; time.sleep(60)")
-    launcher = start(*LAUNCH, "--ranks", 2, "--device", "cpu", "--grace", 0.3, script(tmp_path, STUBBORN), tmp_path)
+    launcher = start(
+        *LAUNCH, "--ranks", 2, "--device", "cpu", "--grace", 0.3, script(tmp_path, IGNORES_SIGTERM), tmp_path
+    )
     try:
         until(lambda: len(list(tmp_path.glob("*.pid"))) == 4, 30)
-        launcher.send_signal(number) if number else (tmp_path / "fail").touch()
+        if number:
+            launcher.send_signal(number)
+        else:
+            (tmp_path / "fail").touch()
         finish(launcher, status)
         assert [path.stem for path in tmp_path.glob("*.pid") if alive(path.stem)] == []
         assert bystander.poll() is None
@@ -144,15 +150,16 @@ def test_nothing_survives(tmp_path, number, status):
             process.communicate()
 
 
-def test_nothing_survives_the_keeper_either(tmp_path):
-    launcher = start(*LAUNCH, "--device", "cpu", script(tmp_path, STUBBORN), tmp_path)
+def test_nothing_survives_the_supervisor_either(tmp_path):
+    launcher = start(*LAUNCH, "--device", "cpu", script(tmp_path, IGNORES_SIGTERM), tmp_path)
     until(lambda: len(list(tmp_path.glob("*.pid"))) == 2, 30)
-    os.kill(int(Path(f"/proc/{next(tmp_path.glob('*.pid')).stem}/stat").read_text().split()[3]), signal.SIGKILL)
+    (supervisor,) = psutil.Process(launcher.pid).children()
+    supervisor.kill()
     assert "their keeper ended with status -9" in finish(launcher, 1).stderr
     until(lambda: not any(alive(path.stem) for path in tmp_path.glob("*.pid")))
 
 
-def test_odd_surroundings(tmp_path):
+def test_a_closed_or_full_stdout_and_a_folder_that_shadows_a_module(tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "select.py").write_text("raise ImportError")
     program = script(tmp_path / "src", "print('result')")
@@ -178,7 +185,8 @@ def test_a_signal_is_forwarded_and_leaves_time_to_save(tmp_path, number):
             time.sleep(0.5 * int(os.environ["RANK"]))
             print("saved on", number)
             sys.exit()
-        signal.signal(signal.SIGUSR2, save), signal.signal(signal.SIGTERM, save)
+        signal.signal(signal.SIGUSR2, save)
+        signal.signal(signal.SIGTERM, save)
         print("ready")
         time.sleep(60)
     """

@@ -50,7 +50,8 @@ def test_two_torchrun_agents_and_a_restart(tmp_path):
     (tmp_path / "fail once").touch()
     job = "--nnodes=2", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"
     where = f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1"
-    agents = [start("-m", "torch.distributed.run", *job, *where, program, cwd=tmp_path) for _ in range(2)]
+    fork = "--start-method=fork", "--run-path"  # so that the eight workers need not each import torch
+    agents = [start("-m", "torch.distributed.run", *job, *where, *fork, program, cwd=tmp_path) for _ in range(2)]
     try:
         assert "".join(finish(agent).stdout for agent in agents) == "torchrun [[0, 0], [1, 1], [2, 0], [3, 1]]\n"
     finally:
