@@ -135,8 +135,13 @@ def register_window(comm: Communicator, op_name: str, owner: object, address: in
     """Make a window, and keep `owner` alive with it. Unlike `register`, it takes any memory and works in a capture."""
     core = core_of(comm)
     core.backend.require_registration(symmetric=True)
-    with core.dispatcher.launcher.launching(op_name, [], {}):
-        return core.backend.register(owner, address, nbytes, symmetric=True)
+    windows = []
+
+    def register() -> None:
+        windows.append(core.backend.register(owner, address, nbytes, symmetric=True))
+
+    core.dispatcher.launcher.wrap_batch(op_name, [], {}, register)()
+    return windows[0]
 
 
 def deregister_window(comm: Communicator, op_name: str, window: object) -> None:

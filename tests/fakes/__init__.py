@@ -47,7 +47,6 @@ def run_test(_, folder, test, arguments):
     with mock.patch.dict(os.environ), mock.patch.dict(sys.modules, cupy=fake.cupy):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         fake.set(FAKE_LOG=fake.log, PYNCCL_LITE_NCCL_PATH=folder / "new.so")
-        fake.calls()
         before = set(shutdown._open)
         try:
             test(fake, **arguments)
@@ -94,18 +93,25 @@ class Stream:
 
 class Fake:
     def __init__(self, folder):
-        self.folder, self.log = folder, folder / "log"
+        self.folder, self.log, self.read_up_to = folder, folder / "log", 0
+        self.log.write_text("")
         self.cupy = types.SimpleNamespace(ndarray=Array, cuda=mock.MagicMock())
         self.cupy.cuda.Stream, self.cupy.cuda.get_current_stream = Stream, Stream.current
 
     def set(self, **variables):
         os.environ.update({name: str(value) for name, value in variables.items()})
 
+    def unread(self):
+        """The log since the last look. It is never emptied during a test, which would race with threads that append."""
+        with self.log.open() as log:
+            log.seek(self.read_up_to)
+            return log.read()
+
     def calls(self, prefix="nccl"):
         """What was recorded since the last look."""
-        lines = self.log.read_text().splitlines() if self.log.exists() else []
-        self.log.write_text("")
-        words = [line.split() for line in lines if line.startswith(prefix)]
+        text = self.unread()
+        self.read_up_to += len(text)
+        words = [line.split() for line in text.splitlines() if line.startswith(prefix)]
         return [(name, *(int(number, 0) for number in numbers)) for name, *numbers in words]
 
     def records(self):

@@ -13,8 +13,8 @@ from ..fault.watchdog import Watchdog
 from ..lifecycle import Lifecycle
 from .steps import Step
 
-# Makes a call, and returns 0 or a code for `check_result`. So in the usual case no Python stands around the C call.
-Enqueue = Callable[[], int]
+# Makes a call, and returns 0, None, or a code for `check_result`. So as a rule no Python stands around the C call.
+Enqueue = Callable[[], int | None]
 Bind = Callable[[int, int, int], Enqueue]  # given the source's address, the destination's, and the stream
 MakeFaultHandler = Callable[[int, int], FaultHandler]  # for the result of a split, given its rank and world size
 

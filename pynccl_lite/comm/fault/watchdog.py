@@ -55,7 +55,7 @@ class Watchdog:
 
     # For the program's threads
 
-    def open_span(self, stream: int, keep_alive: object, shareable: bool = True) -> RecordEvent:
+    def open_span(self, stream: int, keep_alive: object, shareable: bool) -> RecordEvent:
         """Open a span for the flight recorder's last call, about to be launched. Returns how to record its end."""
         gpu = self._gpu
         events, shared, record_end = None, False, no_event

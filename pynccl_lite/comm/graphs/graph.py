@@ -1,13 +1,14 @@
 """A captured graph, and its replay."""
 
+import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from ...errors import ArgumentError, ClosedError
 from ..arrays.layout import ExchangeProtocol
 from ..arrays.streams import StreamTracker, switched_stream
+from ..backends.base import Enqueue
 from ..fault.flight_recorder import OpInfo, replay_of
 from ..ops.calls import OpCall, in_group
 from ..ops.dispatch import Dispatcher
@@ -66,12 +67,12 @@ class CapturedGraph:
             handle = self._current_stream()
         else:
             handle = switched_stream(first.backend.device)
-        use = StreamUse((stream, _streams_of(first.launcher).current_stream_owner()), shareable=True)
-        with ExitStack() as stack:
-            for launcher, records in self._replay_records.items():
-                # A communicator with no call in the graph has nothing to time.
-                stack.enter_context(launcher.launching("replay", records, {handle: use} if records else {}))
-            self._executable.launch(handle)
+        use = StreamUse((stream, _streams_of(first.launcher).current_stream_owner()), simple=True)
+        launch: Enqueue = functools.partial(self._executable.launch, handle)
+        for launcher, records in reversed(self._replay_records.items()):
+            # A communicator with no call in the graph has nothing to time.
+            launch = launcher.wrap_batch("replay", records, {handle: use} if records else {}, launch)
+        launch()
         for launcher in self._replay_records:
             if stream is None:
                 _streams_of(launcher).note_current(handle)

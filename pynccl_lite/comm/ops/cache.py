@@ -19,13 +19,22 @@ _CAPACITY = 4096
 
 
 @dataclass(slots=True)
-class CompiledOp:
-    """A plan, made ready for one backend. It serves all calls with the same options and layouts."""
+class Launchable:
+    """What the launch sequence needs to know of an op."""
 
     name: str
+    record: Iterator[None] | None  # each `next` enters one call in the flight recorder; None with watch=False
+    # Its arrays are of one library that we know, so that library's current stream is all there is to think about.
+    # Nor can that stream be destroyed unseen, so later calls may join this one's watchdog span.
+    simple: bool
+
+
+@dataclass(slots=True)
+class CompiledOp(Launchable):
+    """A plan, made ready for one backend. It serves all calls with the same options and layouts."""
+
     plan: OpPlan
     bind: Bind
-    record: Iterator[None] | None  # each `next` enters one call in the flight recorder; None with watch=False
     libraries: tuple[ArrayLibrary, ...]  # of x and of the result, where there is one
     current_stream: Callable[[], int]  # of the first of those, in the calling thread
     result_shape: Shape | None  # if each call allocates its result
@@ -34,7 +43,6 @@ class CompiledOp:
     may_be_lazy: bool  # whether torch's flags for conjugation and negation, which the cache key lacks, may be set
     needs_preparing: bool  # it allocates its result, or may be lazy
     needs_group: bool  # it sends to this very rank, or receives from it
-    simple: bool  # its arrays are of one library that we know, so their current stream is all there is to think about
     connections: frozenset[Hashable]  # that the backend makes on first use
     ready: bool  # for the fast path: it is simple, and its connections are made
 
@@ -51,10 +59,9 @@ class BoundOp:
         self.dst = dst
         self.stream = -1  # none yet
 
-    def bind_stream(self, stream: int) -> Enqueue:
+    def bind_stream(self, stream: int) -> None:
         self.enqueue = self.op.bind(self.src, self.dst, stream)
         self.stream = stream
-        return self.enqueue
 
 
 class OpCache:

@@ -1,5 +1,6 @@
 """The slow path: calls that are grouped, captured, compared, on unusual arrays, or the first of their kind."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...cuda import PER_THREAD_STREAM
-from ..backends.base import Backend, Work
+from ..backends.base import Backend, Enqueue, Work
 from ..fault.handler import shared_deadline
 from .cache import CompiledOp
 from .launch import Launcher, StreamUse
@@ -74,21 +75,19 @@ def launch_calls(calls: Sequence[OpCall], op_name: str, enqueue: Callable[[], No
                 in_use.enter_context(launcher.backend.in_use())
             enqueue()
 
-    with ExitStack() as stack:
-        for launcher, own in by_launcher.items():
-            streams = {
-                call.work.stream: StreamUse((call.chosen_stream, call.current_stream_owner), call.op.simple)
-                for call in own
-            }
-            stack.enter_context(launcher.launching(op_name, [call.op.plan.info for call in own], streams))
-        # A first connection blocks until the peer comes, so it is made from another thread. That cannot be done for
-        # the per-thread stream, which means another stream there.
-        unconnected = [call for call in calls if not (call.op.ready or call.op.connections <= call.backend.connected)]
-        if unconnected and all(call.work.stream != PER_THREAD_STREAM for call in calls):
-            deadline = shared_deadline([launcher.faults for launcher in by_launcher])
-            unconnected[0].backend.run_interruptibly(enqueue_in_use, op_name, deadline)
-        else:
-            enqueue()
+    # A first connection blocks until the peer comes, so it is made from another thread. That cannot be done for the
+    # per-thread stream, which means another stream there.
+    launch: Enqueue = enqueue
+    unconnected = [call for call in calls if not (call.op.ready or call.op.connections <= call.backend.connected)]
+    if unconnected and all(call.work.stream != PER_THREAD_STREAM for call in calls):
+        deadline = shared_deadline([launcher.faults for launcher in by_launcher])
+        launch = functools.partial(unconnected[0].backend.run_interruptibly, enqueue_in_use, op_name, deadline)
+    for launcher, own in reversed(by_launcher.items()):
+        streams = {
+            call.work.stream: StreamUse((call.chosen_stream, call.current_stream_owner), call.op.simple) for call in own
+        }
+        launch = launcher.wrap_batch(op_name, [call.op.plan.info for call in own], streams, launch)
+    launch()
     for call in calls:
         call.backend.connected |= call.op.connections
         call.op.ready = call.op.simple

@@ -13,7 +13,7 @@ from ..lifecycle import RUNNING
 from .cache import BoundOp, CompiledOp, OpCache
 from .calls import MemoryRange, OpCall, launch_calls
 from .launch import Launcher
-from .plans import Planner
+from .plans import Planner, all_reduce
 
 
 class Dispatcher:
@@ -78,7 +78,8 @@ class Dispatcher:
         key: Hashable
         try:
             if out is None and type(x) is self._tensor_class:
-                key = planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous()
+                extent = x.numel() if planner is all_reduce else x.shape  # quicker, and all that its checks need
+                key = planner, options, x.data_ptr(), x.dtype, extent, x.get_device(), x.is_contiguous()
             elif type(x) is self._tensor_class and type(out) is self._tensor_class:
                 key = (
                     planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous(),
@@ -99,9 +100,7 @@ class Dispatcher:
             bound, out = self._prepare_arrays(bound, x, out)
 
         # 2. Choose the stream, and note it for `synchronize`.
-        if stream is None:
-            stream = self.stream
-        if stream is None:
+        if stream is None and (stream := self.stream) is None:
             current_stream = op.current_stream  # called as a method, it costs more
             handle = current_stream()
             noted = handle in self._noted_streams or self._note_current_stream(op, handle)
@@ -111,8 +110,9 @@ class Dispatcher:
 
         # 3. Launch.
         if noted and op.ready and self.fast:
-            enqueue = bound.enqueue if bound.stream == handle else bound.bind_stream(handle)
-            self.launcher.launch_one(op, enqueue, handle, stream)
+            if bound.stream != handle:
+                bound.bind_stream(handle)
+            self.launcher.launch(op, bound.enqueue, handle, stream)
         else:
             self.submit(self._make_call(bound, x, out, stream))
         if op.returns:

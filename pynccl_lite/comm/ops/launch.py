@@ -8,13 +8,14 @@
 5. Record the span's end.
 6. Clear `launching`. After an error this follows the diagnosis, or the other ranks would hear that this one is idle.
 
-It stands twice, side by side: `launch_one` is `launching` cut down to one call, at a tenth of the cost.
-tests/comm/ops/test_launch.py holds both to this order.
+Every launch goes through `Launcher.launch`, except those of prepared calls. One more Python call would add a tenth to
+their cost, so `Launcher.prepare` has a copy, just below it. tests/comm/ops/test_launch.py holds both to this order.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 from ...cluster.deadline import Deadline
 from ...errors import NcclError
@@ -23,14 +24,20 @@ from ..backends.base import Backend, Enqueue
 from ..fault.flight_recorder import COLLECTIVES, OpInfo
 from ..fault.watchdog import RecordEvent, no_event
 from ..lifecycle import RUNNING
-from .cache import CompiledOp
+from .cache import CompiledOp, Launchable
 
 
 class StreamUse(NamedTuple):
-    """What the watchdog must know of a stream that a launch uses."""
+    """One of the streams of a batch."""
 
     keep_alive: object  # what keeps the stream from being destroyed
-    shareable: bool  # whether that is sure to, so that later calls may join this one's span
+    simple: bool  # as for `Launchable`
+
+
+class Modes(Protocol):
+    """What a prepared call must know of its dispatcher."""
+
+    fast: bool  # whether no mode is in force that needs the slow path
 
 
 class Launcher:
@@ -45,53 +52,112 @@ class Launcher:
         self._joinable: dict[int, RecordEvent] = backend.watchdog.joinable if backend.watchdog else {0: no_event}
         self.annotates = backend.faults.options.nvtx and backend.streams is not None
 
-    def launch_one(self, op: CompiledOp, enqueue: Enqueue, stream: int, keep_alive: object) -> None:
-        """Launch a call of an op that is `ready`."""
+    def launch(self, op: Launchable, enqueue: Enqueue, stream: int, keep_alive: object) -> None:
+        """Run the sequence. `keep_alive` is the user's object for the stream, if there is one."""
+        activity = self._activity
+        was_launching = activity.launching  # True where `wrap_batch` has nested one launch in another
         try:
-            self._activity.launching = True
+            activity.launching = True
             if self._lifecycle.state is not RUNNING:
                 self.faults.require_open(op.name)
             try:
-                if op.record is None:  # watch=False
+                if op.record is None:
                     if code := enqueue():
                         self.backend.check_result(code, op.name)
-                    return
-                next(op.record)
-                record_end = self._joinable.get(stream) or self._open_span(stream, keep_alive)
-                if code := enqueue():
-                    self.backend.check_result(code, op.name)
-                if record_end():
-                    self._retry(record_end)
-            except BaseException as error:
-                raise self.error_to_raise(error) from None
-        finally:
-            self._activity.launching = False
-
-    @contextmanager
-    def launching(self, op_name: str, calls: Sequence[OpInfo], streams: Mapping[int, StreamUse]) -> Iterator[None]:
-        """Around a block that enqueues any number of calls, on any streams: a group, a replay, or a slow call."""
-        try:
-            self._activity.launching = True
-            self.faults.require_open(op_name)
-            try:
-                self.record(calls)
-                ends = []
-                if watchdog := self.backend.watchdog:
-                    ends = [self._joinable.get(on) or watchdog.open_span(on, *use) for on, use in streams.items()]
-                with self.nvtx_range(op_name):
-                    yield
-                for record_end in ends:
+                else:
+                    next(op.record)
+                    record_end = self._joinable.get(stream) or self._open_span(op, stream, keep_alive)
+                    if code := enqueue():
+                        self.backend.check_result(code, op.name)
                     if record_end():
                         self._retry(record_end)
             except BaseException as error:
                 raise self.error_to_raise(error) from None
         finally:
-            self._activity.launching = False
+            activity.launching = was_launching
 
-    def _open_span(self, stream: int, keep_alive: object) -> RecordEvent:
+    def prepare(
+        self,
+        op: CompiledOp,
+        enqueue: Enqueue,
+        stream: int,
+        keep_alive: object,
+        *,
+        modes: Modes,
+        slow_path: Callable[[], None],
+        hold: object,
+        result: Any,
+    ) -> Callable[[], Any]:
+        """A function that does what `launch` does, keeps `hold` alive until the stream is done, and returns `result`.
+
+        It calls `slow_path` instead for its first connections, under a mode, or if the current stream has changed.
+        """
+        activity, lifecycle, joinable, record = self._activity, self._lifecycle, self._joinable, op.record
+        current_stream = op.current_stream
+        current_when_prepared = current_stream() if op.simple else None
+        # All its launches share one of the stream tracker's notes.
+        busy = self.backend.streams.busy if self.backend.streams else {}
+        note_key, note = object(), (stream, hold)
+
+        def prepared() -> Any:
+            if not (modes.fast and op.ready and current_stream() == current_when_prepared):
+                slow_path()
+                return result
+            try:
+                activity.launching = True
+                if lifecycle.state is not RUNNING:
+                    self.faults.require_open(op.name)
+                try:
+                    if record is None:
+                        if code := enqueue():
+                            self.backend.check_result(code, op.name)
+                    else:
+                        next(record)
+                        record_end = joinable.get(stream) or self._open_span(op, stream, keep_alive)
+                        if code := enqueue():
+                            self.backend.check_result(code, op.name)
+                        if record_end():
+                            self._retry(record_end)
+                except BaseException as error:
+                    raise self.error_to_raise(error) from None
+            finally:
+                activity.launching = False
+            busy[note_key] = note
+            return result
+
+        return prepared
+
+    def wrap_batch(
+        self, op_name: str, calls: Sequence[OpInfo], streams: Mapping[int, StreamUse], enqueue: Enqueue
+    ) -> Enqueue:
+        """A function that launches an `enqueue` of any number of calls: a group, a replay, or a call on the slow path.
+
+        It nests one `launch` for each stream. For a batch of several communicators, wrap the result in the next one's.
+        """
+        if self.annotates:
+            enqueue = functools.partial(self._in_nvtx_range, op_name, enqueue)
+        if not streams:  # nothing to record or to time
+            return functools.partial(self.launch, Launchable(op_name, None, False), enqueue, 0, None)
+        record = self._record_once(calls) if self.faults.recorder else None
+        for stream, use in streams.items():
+            op = Launchable(op_name, record, use.simple)
+            enqueue = functools.partial(self.launch, op, enqueue, stream, use.keep_alive)
+        return enqueue
+
+    def _record_once(self, calls: Sequence[OpInfo]) -> Iterator[None]:
+        """The outermost launch records all the calls, and those inside it nothing."""
+        self.record(calls)
+        while True:
+            yield
+
+    def _in_nvtx_range(self, op_name: str, enqueue: Enqueue) -> int | None:
+        with self.nvtx_range(op_name):
+            return enqueue()
+
+    def _open_span(self, op: Launchable, stream: int, keep_alive: object) -> RecordEvent:
         watchdog, streams = self.backend.watchdog, self.backend.streams
         assert watchdog and streams
-        return watchdog.open_span(stream, (keep_alive, streams.current_stream_owner()))
+        return watchdog.open_span(stream, (keep_alive, streams.current_stream_owner()), shareable=op.simple)
 
     def _retry(self, record_end: RecordEvent) -> None:
         assert self.backend.watchdog

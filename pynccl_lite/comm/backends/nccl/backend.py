@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from ctypes import c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_void_p
 from typing import Any
 
 from .... import timing
@@ -132,7 +132,7 @@ class NcclBackend(Backend):
         """Convert the C arguments ahead of time, so that a launch is one call of a `functools.partial`."""
         name, count, dtype, op, peer, src_offset, dst_offset = step
         function, partial = self._function("nccl" + name), functools.partial
-        numbers = [int(value) for value in (dtype, op, peer) if value is not None]
+        numbers = [c_int.from_param(value) for value in (dtype, op, peer) if value is not None]
         rest = c_size_t.from_param(count), *numbers, _pointer(self.handle.pointer.value)
         if name == "Send":
             return lambda src, _, stream: partial(function, _pointer(src + src_offset), *rest, _pointer(stream))
@@ -154,7 +154,7 @@ class NcclBackend(Backend):
         try:
             for enqueue in enqueues:
                 code = enqueue()
-                if code not in (Result.ncclSuccess, Result.ncclInProgress):
+                if code and code != Result.ncclInProgress:
                     return code  # NCCL now drops the whole group
         finally:
             group_code = self._function("ncclGroupEnd")()
@@ -206,7 +206,8 @@ class NcclBackend(Backend):
             def launch() -> None:
                 self.gpu.upload(src, data, stream)
                 enqueue = self._compile_step(step)(src, dst, stream)
-                self.handle.check_result(enqueue(), op_name, deadline)
+                if code := enqueue():
+                    self.handle.check_result(code, op_name, deadline)
 
             connections = self.connections([step])
             if connections <= self.connected:

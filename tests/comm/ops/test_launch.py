@@ -1,0 +1,137 @@
+"""The order of the launch sequence, in `Launcher.launch` and in its copy for prepared calls."""
+
+import threading
+from unittest import mock
+
+import pytest
+
+import pynccl_lite as pl
+from pynccl_lite.comm.fault.activity import Activity
+
+from ...fakes import Array, Stream
+from ..backends.test_nccl import OUT, STREAM, X
+
+EACH_WAY = pytest.mark.parametrize("way", ["eager", "side stream", "prepared", "group", "replay"])
+
+
+def call_for(comm, way):
+    """A function that makes one all_reduce. It has run twice, so it is past its first connection."""
+    x = Array(X, (4,))
+
+    def grouped():
+        with comm.group():
+            comm.all_reduce(x)
+
+    with pl.capture(comm) as graph:
+        comm.all_reduce(x)
+    call = {
+        "eager": lambda: comm.all_reduce(x),
+        "side stream": lambda: comm.all_reduce(x, stream=Stream(STREAM)),
+        "prepared": comm.prepare("all_reduce", x),
+        "group": grouped,
+        "replay": graph.replay,
+    }[way]
+    call()
+    call()
+    return call
+
+
+def on_launching(comm, action):
+    """Call action(value) after each change of the `launching` flag."""
+
+    class Observed(Activity):
+        def __setattr__(self, name, value):
+            changed = name == "launching" and value != self.launching
+            super().__setattr__(name, value)
+            if changed:
+                action(value)
+
+    comm._core.faults.activity.__class__ = Observed
+
+
+def note_steps(fake, comm):
+    """Write the steps that run in Python into the stand-ins' log, between the C calls."""
+
+    def note(line):
+        with fake.log.open("a") as log:
+            log.write(f"{line}\n")
+
+    watchdog, entries = comm._core.backend.watchdog, comm._core.faults.recorder.entries
+    before, open_span = len(entries), watchdog.open_span
+    watchdog.open_span = lambda *args, **kwargs: note(f"span {len(entries) - before}") or open_span(*args, **kwargs)
+    on_launching(comm, lambda value: note(f"launching {int(value)} {len(entries) - before}"))
+    fake.calls()
+
+
+def steps(fake):
+    calls = fake.calls(("launching", "span", "cuEventRecord", "ncclAllReduce", "cuGraphLaunch"))
+    return ["enqueue" if name in ("ncclAllReduce", "cuGraphLaunch") else (name, *rest) for name, *rest in calls]
+
+
+@EACH_WAY
+def test_steps_come_in_order(fake, way):
+    comm = fake.comm(timeout=5)  # short enough for each call to have a span of its own
+    call, event = call_for(comm, way), ("cuEventRecord", STREAM if way == "side stream" else 0)
+    note_steps(fake, comm)
+    call()
+    assert steps(fake) == [("launching", 1, 0), ("span", 1), event, "enqueue", event, ("launching", 0, 1)]
+
+
+def test_group_on_two_streams_is_recorded_once_and_timed_on_both(fake):
+    comm = fake.comm(timeout=5)
+    note_steps(fake, comm)
+    with comm.group():
+        comm.all_reduce(Array(X, (4,)), stream=Stream(11))
+        comm.all_reduce(Array(OUT, (4,)), stream=Stream(12))
+    first, *middle, last = steps(fake)
+    assert (first, last) == (("launching", 1, 0), ("launching", 0, 2))
+    assert middle[4:6] == ["enqueue"] * 2
+    assert sorted(middle[:4]) == [("cuEventRecord", 11), ("cuEventRecord", 12), ("span", 2), ("span", 2)]
+    assert sorted(middle[6:]) == [("cuEventRecord", 11), ("cuEventRecord", 12)]
+
+
+@EACH_WAY
+@pytest.mark.parametrize("watch", [True, False])
+def test_call_that_loses_the_race_with_an_abort_never_reaches_nccl(fake, way, watch):
+    comm = fake.comm(watch=watch)
+    call, recorded = call_for(comm, way), len(comm.history())
+    aborting = threading.Thread(target=comm.abort)
+
+    def abort_just_now(launching):
+        if launching:
+            aborting.start()
+            comm._core.faults.lifecycle.wait_until_closed()
+
+    on_launching(comm, abort_just_now)
+    fake.calls()
+    pytest.raises(pl.ClosedError, call).match("the communicator is closed$")
+    aborting.join()
+    assert [name for name, *_ in fake.calls(("nccl", "cuGraphLaunch"))] == [
+        "ncclGroupStart",
+        "ncclCommAbort",
+        "ncclGroupEnd",  # which frees it, and so shows that the flag was cleared
+    ]
+    assert len(comm.history()) == recorded
+
+
+@EACH_WAY
+def test_rank_is_still_launching_while_its_error_is_diagnosed(fake, way):
+    comm, seen = fake.comm(), []
+    call, faults = call_for(comm, way), comm._core.faults
+    report = faults.report
+    fake.set(FAKE_RESULT_ncclAllReduce=2, FAKE_RESULT_cuGraphLaunch=2)
+    with mock.patch.object(faults, "report", lambda error: seen.append(faults.activity.launching) or report(error)):
+        error = pytest.raises(pl.Error, call).value
+    assert seen[0] and not faults.activity.launching
+    assert str(comm.failure) == str(error)
+    pytest.raises(type(error), call).match("the communicator has failed")
+
+
+def test_cached_all_reduce_follows_a_tensor_that_changes_size_in_place(comm):
+    import torch
+
+    x = torch.ones(6, device=comm.device)
+    for view in (x[:2], x[:2], x.view(2, 3), x[:4].view(2, 2), x):
+        x.fill_(1)
+        assert comm.all_reduce(view) is view
+        assert x.tolist() == [comm.world_size] * view.numel() + [1] * (6 - view.numel())
