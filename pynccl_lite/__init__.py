@@ -14,6 +14,7 @@ from .errors import (
     NcclError,
     PeerLostError,
 )
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import cluster, compat, nccl, parallel
@@ -37,8 +38,6 @@ if TYPE_CHECKING:
     from .parallel.checkpoint import export_checkpoint, load_checkpoint, save_checkpoint
     from .parallel.sharding import capture_step, clip_grad_norm_, full_state_dict, gathered, no_sync, shard, state_bytes
     from .training.parallelize import parallelize
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..comm import Communicator
-from ..comm.arrays.dtypes import DTYPES
+from ..comm.arrays.dtypes import to_numpy
 from ..errors import ArgumentError
 from ..nccl import DataType
 
@@ -70,8 +70,8 @@ class SweepBuffers:
         if self._is_torch:
             return block.view(getattr(self._xp, dtype.name))
         if self._xp is np:
-            return block.view(DTYPES[dtype])
-        return self._xp.ndarray(block.size // DTYPES[dtype].itemsize, DTYPES[dtype], block.data)
+            return block.view(to_numpy(dtype))
+        return self._xp.ndarray(block.size // to_numpy(dtype).itemsize, to_numpy(dtype), block.data)
 
     def fill(self, block: Any, pattern: Any) -> None:
         """Repeat a pattern over a block.

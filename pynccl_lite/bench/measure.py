@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..comm import Communicator, capture, internal
-from ..comm.arrays.dtypes import DTYPES
+from ..comm.arrays.dtypes import to_numpy
 from ..nccl import DataType
 from . import patterns
 from .buffers import SweepBuffers, slot_bytes
@@ -50,7 +50,7 @@ class Measurement:
         self._dtype = dtype
         self._in_place = in_place
         self._result_is_undefined = in_place and not collective.works_in_place
-        self._part_bytes = args.count * DTYPES[dtype].itemsize
+        self._part_bytes = args.count * to_numpy(dtype).itemsize
         self._x_bytes = self._part_bytes * (args.ranks if collective.split_input else 1)
         self._out_bytes = self._part_bytes * (args.ranks if collective.split_output else 1)
         self.nbytes = max(self._x_bytes, self._out_bytes)

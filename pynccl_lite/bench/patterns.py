@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..comm.arrays.dtypes import DTYPES
+from ..comm.arrays.dtypes import to_numpy
 from ..nccl import DataType
 from .collectives import REDUCED
 
@@ -54,7 +54,7 @@ def pattern(dtype: DataType, op: str, rank: int, ranks: int, seed: int) -> Any:
             numbers = numbers / ranks if _is_float(dtype) else numbers // ranks
     else:
         numbers = _input(dtype, op, rank, ranks, seed)
-    elements = numbers.astype(np.float64).astype(DTYPES[dtype])
+    elements = numbers.astype(np.float64).astype(to_numpy(dtype))
     return elements.view(f"i{elements.itemsize}")
 
 
@@ -62,7 +62,7 @@ def _exact_limit(dtype: DataType) -> int:
     """A number up to which the type holds every whole number exactly."""
     if not _is_float(dtype):
         return 127
-    significant_bits = int(ml_dtypes.finfo(DTYPES[dtype]).nmant) + 1
+    significant_bits = int(ml_dtypes.finfo(to_numpy(dtype)).nmant) + 1
     return 1 << min(significant_bits, 20)
 
 

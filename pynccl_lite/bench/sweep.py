@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..comm import Communicator
-from ..comm.arrays.dtypes import DTYPES
+from ..comm.arrays.dtypes import to_numpy
 from ..comm.internal import NcclInfo, nccl_info
 from ..errors import ArgumentError, Error
 from ..nccl import DataType, abi
@@ -117,7 +117,7 @@ def _measure_rows(comm: Communicator, settings: SweepSettings, buffers: SweepBuf
     variants = list(itertools.product(settings.dtypes, ops, roots))
 
     def measurement(nbytes: int, dtype: DataType, op: str, root: int, *, in_place: bool) -> Measurement:
-        count = collective.count_for(nbytes, DTYPES[dtype].itemsize, comm.world_size)
+        count = collective.count_for(nbytes, to_numpy(dtype).itemsize, comm.world_size)
         args = OpArgs(comm.rank, comm.world_size, count, op, root)
         return Measurement(comm, settings, buffers, collective, args, dtype, in_place)
 

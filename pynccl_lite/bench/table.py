@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .. import __version__
+from ..version import __version__
 from .report import CollectiveResult, SweepReport, SweepRow, Timing
 
 # Each column's name, unit and width. The last four stand twice: out of place, and then in place.

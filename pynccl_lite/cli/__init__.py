@@ -11,9 +11,9 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__
 from ..cluster.launch.spawn import RankException
 from ..errors import ArgumentError, Error
+from ..version import __version__
 from .bench import bench
 from .doctor import doctor
 from .explain import explain

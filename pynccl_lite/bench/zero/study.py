@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ... import __version__
 from ...comm import Communicator
 from ...comm.internal import NcclInfo, nccl_info
+from ...version import __version__
 from ..report import label_for
 from .checks import run_checks
 from .measure import measure

@@ -5,7 +5,8 @@ import re
 from collections import Counter, defaultdict, deque
 
 from ...advice.rule import BANNER
-from ...comm.arrays.dtypes import DTYPES
+from ...comm.arrays.dtypes import to_numpy
+from ...nccl import DataType
 from .calls import WIDTH, Call, Member, by_op_count, by_position
 from .finding import Line
 from .reading import CHUNK, Block
@@ -26,7 +27,7 @@ _INIT = re.compile(b":" + _PROCESS + rb"(?:\w{1,40} )?comm (\w{1,18}) rank (\d{1
 _ORIGIN = re.compile(rb"commId (\w{1,18})|parent (\w{1,18}) (\w{5}Count \d{1,9} color \d{1,10})")
 _REDUCING = {b"AllReduce", b"ReduceScatter", b"Reduce"}
 _MOVING = {b"AllGather", b"Broadcast", b"AlltoAll", b"Gather", b"Scatter"}
-_BYTES = {int(code): dtype.itemsize for code, dtype in DTYPES.items()}
+_BYTES = {int(code): to_numpy(code).itemsize for code in DataType}
 _CALLS_HELD, _MEMBERS_HELD, _LONGEST_LINE = 60_000, 20_000, 600
 # Ranks that differ hardly ever go on, so the middle of a long trace is only counted, at a third of the cost.
 _FIRST_BLOCKS, _LAST_BLOCKS = (32 << 20) // CHUNK, (8 << 20) // CHUNK

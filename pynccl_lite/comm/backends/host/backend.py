@@ -12,7 +12,7 @@ import numpy as np
 
 from ....cluster.deadline import Deadline
 from ...arrays.device import HOST
-from ...arrays.dtypes import DTYPES
+from ...arrays.dtypes import to_numpy
 from ...arrays.empty import checked_shape, is_torch_dtype, numpy_dtype
 from ...fault.handler import FaultHandler, shared_deadline
 from ...lifecycle import Lifecycle
@@ -118,7 +118,7 @@ class HostBackend(Backend):
         return 0
 
     def run_collective(self, step: Step, src: int, dst: int, deadline: Deadline) -> None:
-        nbytes = step.count * DTYPES[step.dtype].itemsize
+        nbytes = step.count * to_numpy(step.dtype).itemsize
         everyone = range(self.world_size)
         root = [] if step.peer is None else [step.peer]
         everyone_if_root = everyone if self.rank == step.peer else []
@@ -153,7 +153,7 @@ class HostBackend(Backend):
 
     def _slices(self, step: Step, address: int) -> Parts:
         """The step's elements, in one slice a rank, as even as they come."""
-        itemsize = DTYPES[step.dtype].itemsize
+        itemsize = to_numpy(step.dtype).itemsize
         edges = [step.count * rank // self.world_size * itemsize for rank in range(self.world_size + 1)]
         return {rank: _view(address + edges[rank], edges[rank + 1] - edges[rank]) for rank in range(self.world_size)}
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ....nccl import DataType, RedOp, abi
-from ...arrays.dtypes import DTYPES
+from ...arrays.dtypes import to_numpy
 
 _NARROW = (DataType.float16, DataType.bfloat16, *abi.FLOAT8)
 _UFUNCS: dict[RedOp, np.ufunc] = {
@@ -20,8 +19,8 @@ _UFUNCS: dict[RedOp, np.ufunc] = {
 
 def reduce_parts(parts: list[memoryview], own: int, out: memoryview, dtype: DataType, op: RedOp) -> None:
     """Reduce one part a rank, in rank order, so that all ranks get the same bits. All but part `own` are scratch."""
-    arrays: list[Any] = [np.frombuffer(part, DTYPES[dtype]) for part in parts]
-    result = np.frombuffer(out, DTYPES[dtype])
+    arrays: list[Any] = [np.frombuffer(part, to_numpy(dtype)) for part in parts]
+    result = np.frombuffer(out, to_numpy(dtype))
     if len(arrays) == 1:
         result[:] = arrays[0]
         return
@@ -29,6 +28,8 @@ def reduce_parts(parts: list[memoryview], own: int, out: memoryview, dtype: Data
         if dtype in _NARROW:
             total = _fold([array.astype(np.float32) for array in arrays], own, None, op)
             if dtype in abi.FLOAT8:  # these saturate
+                import ml_dtypes
+
                 largest = float(ml_dtypes.finfo(result.dtype).max)
                 total.clip(-largest, largest, out=total)
             result[:] = total
