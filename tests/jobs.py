@@ -7,11 +7,13 @@ import os
 import time
 import traceback
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
 import pynccl_lite as pl
 from pynccl_lite import cuda
+from pynccl_lite.comm import bootstrap
 
 from .programs import free_port
 
@@ -20,8 +22,20 @@ JOB_SECONDS = 60
 
 
 def short_timeout(device):
-    """Long enough to start in, while other ranks take turns on the same GPU."""
+    """For a call that is meant to time out. A healthy one fits in it while other ranks take turns on the same GPU."""
     return 1 if device == "cpu" else 4
+
+
+def patient_start():
+    """A block in which ranks have JOB_SECONDS to meet and connect, however short their communicator's timeout."""
+    real = bootstrap.from_rendezvous
+    return mock.patch.object(bootstrap, "from_rendezvous", lambda *arguments: real(*arguments[:-1], JOB_SECONDS))
+
+
+def patient(comm):
+    """A block in which calls have JOB_SECONDS: for first connections and captures, which are not under test."""
+    faults = comm._core.faults
+    return mock.patch.object(faults, "options", faults.options._replace(timeout=JOB_SECONDS))
 
 
 class Rank:
@@ -37,7 +51,8 @@ class Rank:
         self.gate.wait(JOB_SECONDS)
 
     def join(self, **options):
-        return pl.init(**self.where, **options)
+        with patient_start():
+            return pl.init(**self.where, **options)
 
     @functools.cached_property
     def where(self):
@@ -91,7 +106,8 @@ def fresh(comm, **options):
     """Another communicator of the same ranks, with options of its own, that a test may ruin."""
     address = comm.broadcast_json(f"127.0.0.1:{free_port()}")
     options = {"timeout": short_timeout(comm.device)} | options
-    return pl.connect(address, comm.rank, comm.world_size, device=comm.device, **options)
+    with patient_start():
+        return pl.connect(address, comm.rank, comm.world_size, device=comm.device, **options)
 
 
 @contextmanager
@@ -109,3 +125,10 @@ def until(condition, seconds=10):
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.01)
+
+
+def let_the_watchdog_look(comm, times=2):
+    """Return when it has looked at the GPU so often, from start to end."""
+    watchdog = comm._core.backend.watchdog
+    with mock.patch.object(watchdog, "_poll_async_error", wraps=watchdog._poll_async_error) as after_each_look:
+        until(lambda: after_each_look.call_count > times)

@@ -140,6 +140,38 @@ def test_the_reference_has_every_public_name_and_parameter_and_no_other():
             assert any(listed[alias] for alias in listed if public[alias] is public[name]), f"{name} has no signature"
 
 
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("pynccl_lite") and (
+        inspect.isroutine(value) or inspect.isclass(value)
+    )
+
+
+def test_public_names_say_what_they_take_and_give():
+    missing = []
+    for name, value in public_names().items():
+        if not is_ours(value):
+            continue
+        text = inspect.cleandoc(value.__doc__ or "")
+        if inspect.isclass(value) and inspect.isfunction(value.__init__):
+            text += inspect.getdoc(value.__init__) or ""
+        wanted = [""]
+        if is_called_by_users(value):
+            wanted += [f"{each}:" for each, _, _ in parameters(value)]
+            if inspect.isroutine(value) and inspect.signature(value).return_annotation is not None:
+                wanted.append("Returns:")
+        missing += [(name, part) for part in wanted if not (text and part in text.replace("Yields:", "Returns:"))]
+    assert missing == []
+
+
+def test_every_class_of_the_core_says_what_it_is_for():
+    files = [path for folder in ("comm", "cluster") for path in (ROOT / "pynccl_lite" / folder).rglob("*.py")]
+    classes = [
+        node for path in files for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)
+    ]
+    assert len(classes) > 50
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+
+
 def anchors(page):
     """As GitHub makes them."""
     found = tokens(page)

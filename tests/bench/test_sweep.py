@@ -50,7 +50,7 @@ def test_every_collective_is_right_from_a_graph(comm, xp):
 def test_registered_buffers(comm, xp, register):
     with comm.split(0) as own:
         assert run(own, xp, 300_000, register=register, graph_launches=register - 1)[0].in_place.nwrong == 0
-        assert len(own._engine._registered) == 2
+        assert len(own._core.backend.registrations) == 2
 
 
 @pytest.mark.sizes(3)

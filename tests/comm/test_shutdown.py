@@ -9,6 +9,7 @@ import time
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.comm import internal
 
 from ..jobs import ON_EACH_DEVICE, fresh, until
 from ..programs import finish, free_port, script, start
@@ -33,7 +34,7 @@ ENDING = """
     if comm.rank == 1:
         if "dead" in how or "stopped" in how:
             os.kill(os.getpid(), signal.SIGKILL if "dead" in how else signal.SIGSTOP)
-        while "crash" in how and "failed" not in repr(comm):
+        while "crash" in how and comm.failure is None:
             time.sleep(0.01)
         sys.exit()
     if "stuck" in how and device == "cuda":
@@ -89,7 +90,8 @@ def test_leaving_a_with_block_fails_the_peers_only_on_an_error(comm, status):
         with pytest.raises(SystemExit), own:
             raise SystemExit(status)
     comm.barrier()
-    time.sleep(0.4)
+    if comm.rank == 0:
+        until(lambda: own.failure or own._core.faults.control._left)  # it has heard the goodbye, of either kind
     assert comm.rank == 1 or ("failed" in repr(own)) == bool(status)
     own.close()
 
@@ -109,7 +111,7 @@ def test_forked_child_leaves_the_communicator_alone(comm, xp):
     child.join()
     assert child.exitcode == 0
     assert f"belongs to process {os.getpid()}" in ours.recv()
-    time.sleep(0.4)
+    assert internal.barrier_and_compare(comm, "test", "")  # rank 0 has read anything that the child might have said
     xp.expect(comm.all_reduce(x), [4])
 
 

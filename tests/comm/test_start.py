@@ -15,7 +15,7 @@ import pynccl_lite as pl
 from pynccl_lite import cuda
 from pynccl_lite.comm import compatibility
 
-from ..jobs import ON_EACH_DEVICE
+from ..jobs import ON_EACH_DEVICE, until
 from ..programs import finish, free_port, python, script, start, torchrun
 
 JOIN = """
@@ -231,8 +231,7 @@ def test_ranks_end_with_their_parent(tmp_path, number):
     pids = [int(parent.stdout.readline()) for _ in range(2)]
     parent.send_signal(number)
     finish(parent, -number)  # the pipes close when the last rank has gone
-    time.sleep(0.2)
-    assert not any(map(running, pids))
+    until(lambda: not any(map(running, pids)), 2)
 
 
 def test_script_without_a_main_guard_fails_whatever_the_size_of_its_arguments(tmp_path):

@@ -5,7 +5,6 @@ import gc
 import os
 import socket
 import threading
-import time
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ import pynccl_lite as pl
 from pynccl_lite import cuda
 
 from ...fakes import UID, Array, Stream
+from ...jobs import let_the_watchdog_look, until
 from ...programs import free_port
 
 X, OUT, STREAM = 0x71_12_3456_7000, 0x71_F2_3456_7000, 0x7E_DC_BA98_7650  # none fits in 32 bits
@@ -215,10 +215,7 @@ def test_invalid_argument_that_a_nonblocking_communicator_keeps_is_a_failure(fak
 def test_variable_that_makes_nccl_block_lets_a_stuck_init_be_aborted(fake):
     fake.set(NCCL_COMM_BLOCKING=1, FAKE_STALL_INIT=1)
     pytest.raises(pl.CollectiveTimeoutError, fake.comm, blocking=0, timeout=0.2)
-    deadline = time.monotonic() + 10
-    while "ncclCommAbort" not in fake.log.read_text():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    until(lambda: "ncclCommAbort" in fake.unread())
 
 
 def test_failed_call_in_a_group_still_ends_the_group(fake):
@@ -235,7 +232,7 @@ def test_in_progress_is_polled_until_the_call_is_enqueued(fake):
     comm.all_reduce(Array(X, (4,)))
     fake.set(FAKE_RESULT_ncclAllReduce=7, FAKE_SLOW=1)
     comm.all_reduce(Array(X, (4,)))
-    time.sleep(0.3)  # the watchdog must not ask as well
+    let_the_watchdog_look(comm)  # it must not ask as well
     assert fake.calls("ncclCommGet") == [("ncclCommGetAsyncError", state) for state in (7, 7, 0)]
 
 

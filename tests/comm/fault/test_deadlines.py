@@ -1,5 +1,6 @@
 """What starts a clock and what does not, and how a failure reaches the program."""
 
+import contextlib
 import ctypes
 import json
 import logging
@@ -7,6 +8,7 @@ import math
 import os
 import re
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -16,8 +18,10 @@ import numpy as np
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite import timing
 
-from ...jobs import ends_with, fresh, short_timeout, until
+from ...jobs import ends_with, fresh, let_the_watchdog_look, patient, short_timeout, until
+from ..backends.test_nccl import X, interface
 
 pytestmark = pytest.mark.sizes(2)
 DRAIN_SECONDS = 0.03  # that a stopped kernel spins before it looks at NCCL's abort flag
@@ -32,10 +36,23 @@ def ones(comm, size=4):
     return __import__("numpy" if comm.device == "cpu" else "cupy").ones(size)
 
 
+def once_in_a_call(comm, action):
+    """A thread that acts when the communicator's first call has begun to wait for its peer."""
+    recorder = comm._core.faults.recorder
+
+    def run():
+        until(lambda: recorder.entries or recorder.pending)
+        time.sleep(0.1)  # from the record to the wait, which has no event
+        action()
+
+    return threading.Thread(target=run)
+
+
 def test_ranks_that_all_idle_or_compute_for_long_have_not_failed(comm):
     x = ones(comm)
     with fresh(comm, timeout=1.5 if comm.engine == "nccl" else 0.5) as own:
-        own.all_reduce(x)
+        with patient(own):
+            own.all_reduce(x)
         if comm.engine == "nccl":
             import cupy
 
@@ -68,6 +85,7 @@ def test_failure_is_logged_saved_and_called_back_on_an_idle_rank_too(comm):
         until(lambda: heard)
     own.close()
     assert [(type(error), error.ranks) for error in heard] == [(pl.CollectiveTimeoutError, [1])]
+    assert own.failure is heard[0]
     ((text, *values),) = (call.args for call in log.call_args_list)
     line = text % tuple(values)
     assert "garbage" in line and str(heard[0]) in line
@@ -83,13 +101,13 @@ def test_ctrl_c_ends_a_wait_and_the_peers_hear_of_it(comm, wait):
     comm.barrier()
     if comm.rank == 1:
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        once_in_a_call(own, lambda: os.kill(os.getpid(), signal.SIGINT)).start()
         with ends_with(KeyboardInterrupt, 2):
             own.barrier() if wait == "barrier" else own.recv(x, 0) if wait == "first recv" else own.all_reduce(x)
         signal.signal(signal.SIGINT, before)
         pytest.raises(pl.Error, own.barrier).match("has failed: KeyboardInterrupt")
     else:
-        until(lambda: "failed" in repr(own))
+        until(lambda: own.failure)
         with ends_with(pl.PeerLostError, 2, [1], "rank 1 (failed:|gave up after) KeyboardInterrupt"):
             own.barrier()
     own.close()
@@ -99,12 +117,12 @@ def test_abort_from_another_thread_ends_a_wait_and_fails_the_peers(comm):
     own, x = fresh(comm, timeout=math.inf), ones(comm)
     comm.barrier()
     if comm.rank == 1:
-        (timer := threading.Timer(0.3, own.abort)).start()
+        (timer := once_in_a_call(own, own.abort)).start()
         with ends_with(pl.ClosedError, 3):
             own.recv(x, 0)
         timer.join()
     else:
-        until(lambda: "failed" in repr(own))
+        until(lambda: own.failure)
         pytest.raises(pl.PeerLostError, own.send, x, 1).match("rank 1 aborted its communicator")
     own.close()
 
@@ -143,13 +161,14 @@ def test_goodbyes_reach_a_rank_0_that_is_not_reading(comm):
         own.barrier()
         if comm.rank == 0:
             ctypes.PyDLL(None).sleep(2)  # with the GIL held
-            time.sleep(0.6)
+            time.sleep(2 * timing.DEATH_GRACE)  # in which a lost goodbye would be taken for a death
             own.synchronize()
 
 
 def test_unwatched_communicator_has_no_record_and_keeps_its_own_deadlines(comm):
     own = fresh(comm, watch=False)
-    assert own.all_reduce(ones(comm)).tolist() == [2] * 4
+    with patient(own):
+        assert own.all_reduce(ones(comm)).tolist() == [2] * 4
     assert own.history() == []
     pytest.raises(pl.ArgumentError, own.save_history).match("watch=False")
     pytest.raises(pl.ArgumentError, own.recover).match("watch=False")
@@ -166,7 +185,10 @@ def test_watchdog_frees_a_program_that_waits_in_torch(comm, wait):
 
     own, x, large = fresh(comm, timeout=1.5), torch.ones(4, device=comm.device), torch.empty(1 << 26, device="cuda")
     call = own.prepare("all_reduce", x.add_(0))
-    for _ in range(1 if wait != "item" else 100):  # enough to share a span
+    with patient(own):
+        call()
+        own.synchronize()
+    for _ in range(100 if wait == "item" else 0):  # enough to share a span
         call()
     comm.barrier()
     if comm.rank == 0:
@@ -182,7 +204,7 @@ def test_watchdog_frees_a_program_that_waits_in_torch(comm, wait):
             }[wait]()
             own.close()  # the last chance to say that x is garbage
     else:
-        until(lambda: "failed" in repr(own))
+        until(lambda: own.failure)
     own.close()
 
 
@@ -192,8 +214,9 @@ def test_backlog_of_stuck_calls_drains(comm):
     import cupy
 
     own, x = fresh(comm, timeout=1.5), ones(comm)
-    own.all_reduce(x)
-    comm.barrier()
+    with patient(own):
+        own.all_reduce(x)
+        comm.barrier()
     if comm.rank == 0:
         with ends_with(pl.CollectiveTimeoutError, 1.5 + 5 + 100 * DRAIN_SECONDS, [1]):
             for _ in range(100):
@@ -201,7 +224,7 @@ def test_backlog_of_stuck_calls_drains(comm):
             cupy.cuda.Device().synchronize()
             own.synchronize()
     else:
-        until(lambda: "failed" in repr(own))
+        until(lambda: own.failure)
     own.close()
 
 
@@ -239,7 +262,7 @@ def test_watchdog_leaves_a_long_capture_alone(comm, how):
         def slowly():
             x.add_(1)
             work(2)
-            time.sleep(0.35)
+            let_the_watchdog_look(own, 3)
             work(2)
 
         with torch.cuda.stream(own.stream):
@@ -262,7 +285,7 @@ def test_watchdog_leaves_a_long_capture_alone(comm, how):
                 replay = lambda: graph.launch(stream)  # noqa: E731
             replay()
             assert x.item() == 1
-        time.sleep(0.25)
+        let_the_watchdog_look(own)
         own.barrier()
         graph = replay = None
 
@@ -272,9 +295,31 @@ def test_watchdog_leaves_a_long_capture_alone(comm, how):
 def test_nvtx_range_goes_round_each_call(comm):
     import torch
 
-    x, marks = torch.ones(1, device=comm.device), mock.Mock(wraps=torch.cuda.nvtx)
-    with mock.patch.object(torch.cuda, "nvtx", marks), fresh(comm, nvtx=True) as own:
-        own.all_reduce(x)
-        own.prepare("broadcast", x)()
-    pushes = [mock.call.range_push(f"pynccl_lite.{name}") for name in ("all_reduce", "broadcast")]
-    assert marks.mock_calls == [pushes[0], mock.call.range_pop(), pushes[1], mock.call.range_pop()]
+    with fresh(comm, nvtx=True) as own:
+        assert nvtx_ranges_of_two_calls(own, torch.ones(1, device=comm.device)) == EXPECTED_RANGES
+
+
+def test_nvtx_needs_neither_torch_nor_cupy(fake):
+    with mock.patch.dict(sys.modules, torch=None, cupy=None):
+        assert nvtx_ranges_of_two_calls(fake.comm(nvtx=True), interface(X, (4,))) == EXPECTED_RANGES
+
+
+EXPECTED_RANGES = ["pynccl_lite.all_reduce", "end", "pynccl_lite.broadcast", "end"]
+
+
+def nvtx_ranges_of_two_calls(comm, x):
+    import nvtx
+
+    seen, annotate = [], nvtx.annotate
+
+    @contextlib.contextmanager
+    def noted(name):
+        seen.append(name)
+        with annotate(name):
+            yield
+        seen.append("end")
+
+    with mock.patch.object(nvtx, "annotate", noted):
+        comm.all_reduce(x)
+        comm.prepare("broadcast", x)()
+    return seen

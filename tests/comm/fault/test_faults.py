@@ -10,7 +10,7 @@ import pytest
 
 import pynccl_lite as pl
 
-from ...jobs import ON_EACH_DEVICE, ends_with, run_job, short_timeout, until
+from ...jobs import ON_EACH_DEVICE, ends_with, patient, run_job, short_timeout, until
 
 DIFFERENT = (pl.MismatchError, pl.CollectiveTimeoutError)  # NCCL may see nothing wrong, and hang
 FAULTS = {
@@ -35,7 +35,7 @@ def suffer(rank, fault, culprit, replay):
     if fault == "absent":
         if rank.number != culprit:
             with expected:
-                rank.join(timeout=timeout)
+                pl.init(**rank.where, timeout=timeout)
         return
     comm, x, large = rank.join(timeout=timeout), rank.xp.ones(256, "float32"), rank.xp.ones(10**6, "float32")
     calls = {
@@ -43,13 +43,14 @@ def suffer(rank, fault, culprit, replay):
         "other collective": lambda: comm.broadcast(x),
         "other size": lambda: comm.all_reduce(large),
     }
-    for name, call in calls.items():
-        call()
-        if replay:
-            with pl.capture(comm) as graph:
-                call()
-            calls[name] = graph.replay
-    comm.synchronize()
+    with patient(comm):
+        for name, call in calls.items():
+            call()
+            if replay:
+                with pl.capture(comm) as graph:
+                    call()
+                calls[name] = graph.replay
+        comm.synchronize()
     rank.meet()
     if rank.number == culprit:
         if fault.startswith(("killed", "stopped")):
@@ -57,7 +58,7 @@ def suffer(rank, fault, culprit, replay):
         if fault == "left early":
             return
         if fault == "late":
-            until(lambda: "failed" in repr(comm))
+            until(lambda: comm.failure)
         expected = ends_with(error, timeout + 5, [0] if fault in calls and rank.size == 2 else [culprit])
     with expected:
         calls.get(fault if rank.number == culprit else "usual", calls["usual"])()
@@ -65,6 +66,7 @@ def suffer(rank, fault, culprit, replay):
         comm.barrier()
     with ends_with(error, 1, match="all_gather: the communicator has failed"):
         comm.all_gather(x)
+    assert isinstance(comm.failure, error)
     began = time.monotonic()
     comm.close()
     assert time.monotonic() - began < 5
@@ -128,7 +130,7 @@ def go_on_without_rank_0(rank):
     comm, x = rank.join(timeout=math.inf), rank.xp.full(1, rank.number)
     if rank.number == 0:
         return
-    time.sleep(1.5)
+    until(comm._core.faults.control._disconnected.is_set, 30)  # rank 0's process has ended
     comm.send(x, 2) if rank.number == 1 else comm.recv(x, 1)
     assert x.tolist() == [1]
     time.sleep(0.5)

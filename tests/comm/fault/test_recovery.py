@@ -10,12 +10,13 @@ import pytest
 import pynccl_lite as pl
 from pynccl_lite.comm import bootstrap
 
-from ...jobs import ON_EACH_DEVICE, ends_with, fresh, run_job, short_timeout, until
+from ...jobs import ON_EACH_DEVICE, ends_with, fresh, patient, patient_start, run_job, short_timeout, until
 
 
 def lose_a_rank(rank, comm, victim, number):
-    x = comm.all_reduce(rank.xp.ones(1000))
-    comm.barrier()
+    with patient(comm):
+        x = comm.all_reduce(rank.xp.ones(1000))
+        comm.barrier()
     if comm.rank == victim:
         os.kill(os.getpid(), number)
     with ends_with(pl.Error, 10, [victim]):
@@ -30,7 +31,9 @@ def recover_twice(rank, number):
         lose_a_rank(rank, comm, victim, number)
         time.sleep(0.5 * (rank.number == 2))
         called = time.monotonic()
-        old, comm = comm, comm.recover()
+        with patient_start():
+            old, comm = comm, comm.recover()
+        assert old.failure is not None and comm.failure is None
         assert time.monotonic() - max(comm.all_gather_json(called)) < 5
         assert (comm.rank, comm.world_size) == (survivors.index(rank.number), len(survivors))
         assert comm.all_gather(rank.xp.full(1, rank.number)).tolist() == survivors

@@ -1,8 +1,8 @@
 """The watchdog and the stopping of NCCL, seen through the recording stand-ins."""
 
 import math
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,13 +11,18 @@ import pynccl_lite as pl
 from pynccl_lite.comm.fault import announce
 
 from ...fakes import UID, Array, Stream
-from ...jobs import ends_with, until
+from ...jobs import ends_with, let_the_watchdog_look, until
 from ...programs import python
 from ..backends.test_nccl import END, OUT, START, STREAM, X, interface
 
 
 def names(calls):
     return [call[0].removeprefix("nccl") for call in calls]
+
+
+def is_waiting_for_close(comm):
+    """Whether its teardown thread has nothing more to do for now."""
+    return bool(comm._core.faults.lifecycle._changed._waiters)
 
 
 @pytest.mark.parametrize("way", ["eager", "side stream", "prepared", "group", "foreign", "replay", "last of many"])
@@ -41,7 +46,8 @@ def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way)
     if way == "last of many":
         comm._core.backend.watchdog._own_spans_per_tick = 0
     call()
-    time.sleep(0.8)  # it has finished, so no clock runs
+    until(lambda: not comm._core.faults.activity.spans)  # it has finished, so no clock runs
+    let_the_watchdog_look(comm, 1)
     assert not heard
     for _ in range(5 * (way == "last of many")):
         call()
@@ -53,7 +59,7 @@ def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way)
     assert time.monotonic() - began > 0.3
     with ends_with(pl.CollectiveTimeoutError, 1, [], "has failed: (all_reduce of 4|replay).* within 0.3 s"):
         call()
-    time.sleep(0.4)
+    until(lambda: "ncclCommAbort" in fake.unread() and is_waiting_for_close(comm))
     assert fake.calls() == [START, ("ncclCommAbort", comm.handle)]
     comm.close()
     assert fake.calls() == [END]
@@ -64,7 +70,7 @@ def test_call_behind_other_work_gets_ten_timeouts(fake):
     fake.set(FAKE_BUSY=1)
     with ends_with(pl.CollectiveTimeoutError, 4, match="waited 1.5 s for earlier work on its stream", after=1.5):
         comm.all_reduce(Array(X, (4,)))
-        until(lambda: "failed" in repr(comm))
+        until(lambda: comm.failure)
         comm.close()  # nothing else has told the program
     comm.close()
 
@@ -72,7 +78,7 @@ def test_call_behind_other_work_gets_ten_timeouts(fake):
 def test_error_inside_nccl_is_noticed_with_no_deadline_and_no_call(fake):
     comm = fake.comm(timeout=math.inf)
     fake.set(FAKE_ASYNC_ERROR=6)
-    until(lambda: "failed" in repr(comm), 2)
+    until(lambda: comm.failure, 2)
     comm.close()  # no result was lost
     assert "CommAbort" in names(fake.calls())
 
@@ -105,12 +111,16 @@ def test_abort_from_another_thread_frees_only_after_the_call_has_returned(fake, 
         comm.all_reduce(x)
     fake.calls()
     fake.set(FAKE_STALL=1)
-    threads = [threading.Timer(0.1, comm.abort), threading.Timer(0.8, fake.set, kwargs={"FAKE_STALL": 0})]
-    for thread in threads:
-        thread.start()
-    comm.all_reduce(x)
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor() as threads:
+        stalled = threads.submit(comm.all_reduce, x)
+        until(lambda: "stalled" in fake.unread())
+        handle = comm._core.backend.handle
+        with mock.patch.object(handle, "wait_until_unused", wraps=handle.wait_until_unused) as waiting:
+            aborted = threads.submit(comm.abort)
+            until(lambda: waiting.called)
+        fake.set(FAKE_STALL=0)
+        stalled.result()
+        aborted.result()
     assert names(fake.calls()) == expected
 
 
@@ -155,7 +165,7 @@ def test_wait_for_other_work_is_long_unless_that_may_be_an_unseen_replay(fake, c
         comm.synchronize()
 
 
-@pytest.mark.parametrize(("work", "status"), [("", 0), ("comm.all_reduce(x); time.sleep(1.5)", 1)])
+@pytest.mark.parametrize(("work", "status"), [("", 0), ("comm.all_reduce(x); wait_for_failure()", 1)])
 def test_exit_status_tells_of_garbage_and_not_of_other_work(fake_libraries, work, status):
     program = f"""if True:
         import ctypes, os, time, types
@@ -163,6 +173,9 @@ def test_exit_status_tells_of_garbage_and_not_of_other_work(fake_libraries, work
         import pynccl_lite as pl
         x = types.SimpleNamespace(__cuda_array_interface__={interface(X, (4,)).__cuda_array_interface__})
         comm = pl.Communicator(bytes(128), 0, 2, device=0, timeout=0.05)
+        def wait_for_failure():
+            while comm.failure is None:
+                time.sleep(0.01)
         os.environ["FAKE_BUSY"] = "1"
         {work}
         print("flushed", end="")
@@ -218,15 +231,15 @@ def test_event_that_a_capture_took_over_is_not_asked_about(fake):
     comm, x, stream = fake.comm(), Array(X, (4,)), Stream(STREAM)
     gpu, comm._core.backend.watchdog._own_spans_per_tick = comm._core.backend.gpu, 0
     comm.all_reduce(x)
-    time.sleep(0.25)
+    let_the_watchdog_look(comm)
     with stream:
         for _ in range(3):
             comm.all_reduce(x)
         gpu.begin_capture(STREAM)
         comm.all_reduce(x)
-        time.sleep(0.35)
+        let_the_watchdog_look(comm, 3)
         comm.all_reduce(x)
-        time.sleep(0.25)
+        let_the_watchdog_look(comm)
         gpu.end_capture(STREAM)
     until(lambda: comm._core.faults.activity.overall() == "idle")
     assert fake.calls("invalidated") == []
