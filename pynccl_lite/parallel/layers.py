@@ -1,4 +1,4 @@
-"""What `tensor_parallel` mixes into a module's class, so that its forward pass works on a share of its weights."""
+"""The mixins that `tensor_parallel` adds to a module's class, so that its forward pass works on sharded weights."""
 
 import functools
 from typing import Any
@@ -7,83 +7,108 @@ import torch
 from torch import Tensor, nn
 
 from ..comm import Communicator
-from .regions import enter, leave_by_joining, leave_by_sum
-from .shares import Share
+from .regions import copy_to_region, gather_from_region, reduce_from_region
+from .tp_shard import TPShard
 
 
 class Split(nn.Module):
+    """The base of the mixins, and so of every module that `tensor_parallel` has changed."""
+
     tp_comm: Communicator
-    tp_shares: dict[str, Share]  # by parameter name
-    tp_style: Any
+    tp_shards: dict[str, TPShard]  # by parameter name
+    tp_style: Any  # the plan's style for this module
 
     @classmethod
     def mix_into(cls, module: nn.Module) -> None:
-        module.__class__ = _mixed(cls, type(module))
+        """Change the module's class to one that derives from this mixin and from its present class."""
+        module.__class__ = _mixed_class(cls, type(module))
 
 
-def _new_class(mixin: Any, original: Any) -> type[Split]:
-    return type(mixin.__name__ + original.__name__, (mixin, original), {})
+def _make_mixed_class(mixin: Any, original: Any) -> type[Split]:
+    name = mixin.__name__.removesuffix("Mixin") + original.__name__  # such as ColwiseLinear
+    return type(name, (mixin, original), {})
 
 
-_mixed: Any = functools.cache(_new_class)
+_mixed_class: Any = functools.cache(_make_mixed_class)
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Hugging Face's Conv1D, GPT-2's linear layer, keeps its weight as inputs x outputs."""
+    """Whether the weight is inputs x outputs, as in Hugging Face's Conv1D, which is GPT-2's linear layer."""
     return hasattr(module, "nf")
 
 
-class Colwise(Split):
-    tp_lengths: tuple[int, ...]
+class ColwiseMixin(Split):
+    """For a linear layer that is split by its outputs."""
+
+    tp_output_sizes: tuple[int, ...]  # of each rank
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = super().forward(enter(x, self.tp_comm))
-        return leave_by_joining(y, self.tp_comm, self.tp_lengths) if self.tp_style.gather else y
+        y: Tensor = super().forward(copy_to_region(x, self.tp_comm))
+        if self.tp_style.gather:
+            return gather_from_region(y, self.tp_comm, self.tp_output_sizes)
+        return y
 
 
-class Rowwise(Split):
+class RowwiseMixin(Split):
+    """For a linear layer that is split by its inputs. The bias is added once, after the sum."""
+
     weight: Tensor
     bias: Tensor | None
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """A float8 layer has its own."""
+        """The matrix product, which a float8 layer overrides."""
         return nn.functional.linear(x, weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        shard = self.tp_shards["weight"]
         if self.tp_style.split_input:
-            ((start, stop),) = self.tp_shares["weight"].ranges
-            x = enter(x, self.tp_comm)[..., start:stop]
-        weight = self.weight if self.tp_shares["weight"].dim == 1 else self.weight.t()
-        y = leave_by_sum(self.product(x, weight), self.tp_comm)
-        return y if self.bias is None else y + self.bias.to(y.dtype)  # under autocast the two differ
+            start, stop = shard.ranges[0]
+            x = copy_to_region(x, self.tp_comm)[..., start:stop]
+        weight = self.weight if shard.dim == 1 else self.weight.t()
+        y = reduce_from_region(self.product(x, weight), self.tp_comm)
+        if self.bias is None:
+            return y
+        return y + self.bias.to(y.dtype)  # under autocast the two dtypes differ
 
 
-class Vocabulary(Split):
+class VocabularyMixin(Split):
+    """For an embedding that is split by its rows."""
+
     def forward(self, ids: Tensor) -> Tensor:
-        (total, _), _, ((start, stop),) = self.tp_shares["weight"]
-        mine = (ids >= start) & (ids < stop)
-        # Another rank's token reads row 0. One that no rank has must fail on all, as it would in the whole table.
-        rows = torch.where(mine, ids - start, (ids // total).abs() * total)
-        return leave_by_sum(super().forward(rows).masked_fill(~mine.unsqueeze(-1), 0), self.tp_comm)
+        shard = self.tp_shards["weight"]
+        vocabulary_size = shard.full_shape[0]
+        start, stop = shard.ranges[0]
+        is_local = (ids >= start) & (ids < stop)
+        # Another rank's token reads row 0, and is then masked. A token outside the vocabulary reads a row that does
+        # not exist, so that it fails on all ranks, as it would in the full table.
+        other_rows = (ids // vocabulary_size).abs() * vocabulary_size
+        embedded = super().forward(torch.where(is_local, ids - start, other_rows))
+        return reduce_from_region(embedded.masked_fill(~is_local.unsqueeze(-1), 0), self.tp_comm)
 
 
-class Replicated(Split):
-    """Its forward runs on a twin with the same attributes, to which parameters come through `enter`.
+class ReplicatedMixin(Split):
+    """For a module inside a region that keeps its full parameters, whose gradients must then be summed.
 
-    Swapping them for a while would be simpler, but a checkpoint that is being compiled may change nothing.
+    Its forward runs on a proxy that has the same attributes, but reads each parameter through `copy_to_region`.
+    Swapping the parameters during the call would be simpler, but compiled checkpointing forbids side effects.
     """
 
     @classmethod
     def mix_into(cls, module: nn.Module) -> None:
-        vars(module)["tp_twin"] = twin = object.__new__(_mixed(_Twin, type(module)))
-        object.__setattr__(twin, "__dict__", vars(module))
+        proxy = object.__new__(_mixed_class(_ProxyMixin, type(module)))
+        object.__setattr__(proxy, "__dict__", vars(module))
+        vars(module)["tp_proxy"] = proxy
         super().mix_into(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.tp_twin.forward(*args, **kwargs)  # type: ignore[union-attr]
+        return self.tp_proxy.forward(*args, **kwargs)  # type: ignore[union-attr]
 
 
-class _Twin(Split):
+class _ProxyMixin(Split):
+    """For the proxy of a replicated module."""
+
     def __getattr__(self, name: str) -> Any:
         parameter = self._parameters.get(name)
-        return super().__getattr__(name) if parameter is None else enter(parameter, self.tp_comm)
+        if parameter is None:
+            return super().__getattr__(name)
+        return copy_to_region(parameter, self.tp_comm)

@@ -1,4 +1,4 @@
-"""Laying tensors out in a buffer of bounded size, a batch at a time."""
+"""Packing tensors into a buffer of bounded size, a batch at a time."""
 
 import functools
 import math
@@ -8,67 +8,81 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16  # the widest element
+ALIGNMENT = 16  # bytes: the widest element
 
 Shape = tuple[int, ...]
-Specs = tuple[tuple[str, torch.dtype, Shape], ...]
+TensorSpecs = tuple[tuple[str, torch.dtype, Shape], ...]  # the name, dtype and shape of each tensor
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 _COPYABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128, *_INTEGERS.values()}
 
 
-class Piece(NamedTuple):
-    """A box of a tensor, and its place in the buffer in elements."""
+class PackedSlice(NamedTuple):
+    """A rectangular slice of a tensor, and where it lies in the buffer."""
 
     name: str
-    starts: Shape | None  # None for the whole tensor
+    starts: Shape | None  # in the tensor; None if the slice is all of it
     shape: Shape
-    strides: Shape
-    offset: int
+    strides: Shape  # in the buffer
+    offset: int  # in the buffer, in elements
 
 
-class Batch(NamedTuple):
+class PackedBatch(NamedTuple):
+    """The slices that fill the buffer once."""
+
     nbytes: int
-    pieces: dict[torch.dtype, list[Piece]]  # by the dtype that they are copied as
+    slices: dict[torch.dtype, list[PackedSlice]]  # by the dtype that they are copied as
 
 
 def as_copyable(x: Tensor) -> Tensor:
-    """torch has no kernels that copy the rarer dtypes, so those go as integers."""
+    """View a tensor of a rare dtype as integers, because torch has no kernels that copy those dtypes."""
     return x if x.dtype in _COPYABLE else x.view(_INTEGERS[x.itemsize])
 
 
 def bytes_of(x: Tensor) -> Tensor:
-    """Its elements in order. `view` alone refuses one element that has a stride."""
+    """A tensor's elements in order, as a vector of bytes."""
+    # With `view` in the place of `as_strided`, a tensor of one element and a stride other than 1 would be refused.
     return x.detach().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
+def contiguous_strides(shape: Shape) -> Shape:
+    """The strides of a row-major tensor of this shape."""
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def with_item(values: Shape, index: int, value: int) -> Shape:
+    """A copy of a shape or an index, with one item replaced."""
+    return (*values[:index], value, *values[index + 1 :])
+
+
 @functools.lru_cache(4)
-def lay_out(specs: Specs, limit: int) -> list[Batch]:
-    """`limit` is a multiple of the alignment."""
-    batches: list[Batch] = []
-    for name, dtype, whole in specs:
-        dtype = dtype if dtype in _COPYABLE else _INTEGERS[dtype.itemsize]
-        for starts, shape in _cut((0,) * len(whole), tuple(whole), 0, limit // dtype.itemsize):
+def pack(specs: TensorSpecs, buffer_bytes: int) -> list[PackedBatch]:
+    """Plan the batches that carry these tensors. `buffer_bytes` is a multiple of the alignment."""
+    batches: list[PackedBatch] = []
+    for name, dtype, full_shape in specs:
+        if dtype not in _COPYABLE:
+            dtype = _INTEGERS[dtype.itemsize]
+        origin = (0,) * len(full_shape)
+        for starts, shape in _cut(origin, tuple(full_shape), 0, buffer_bytes // dtype.itemsize):
             nbytes = math.prod(shape) * dtype.itemsize
-            if not batches or batches[-1].nbytes + nbytes > limit:
-                batches.append(Batch(0, {}))
-            used, pieces = batches[-1]
-            strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-            piece = Piece(name, None if shape == whole else starts, shape, strides, used // dtype.itemsize)
-            pieces.setdefault(dtype, []).append(piece)
-            batches[-1] = Batch(used + nbytes + -nbytes % ALIGNMENT, pieces)
+            if not batches or batches[-1].nbytes + nbytes > buffer_bytes:
+                batches.append(PackedBatch(0, {}))
+            used, slices = batches[-1]
+            slice_starts = None if shape == full_shape else starts
+            packed = PackedSlice(name, slice_starts, shape, contiguous_strides(shape), used // dtype.itemsize)
+            slices.setdefault(dtype, []).append(packed)
+            padding = -nbytes % ALIGNMENT
+            batches[-1] = PackedBatch(used + nbytes + padding, slices)
     return batches
 
 
-def _cut(starts: Shape, shape: Shape, dim: int, most: int) -> Iterator[tuple[Shape, Shape]]:
-    """Along the outermost dimensions, into boxes of at most that many elements."""
-    if (size := math.prod(shape)) > most:
-        step = max(1, most // (size // shape[dim]))
-        for at in range(0, shape[dim], step):
-            yield from _cut(_put(starts, dim, at), _put(shape, dim, min(step, shape[dim] - at)), dim + 1, most)
-    elif size:
+def _cut(starts: Shape, shape: Shape, dim: int, max_numel: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cut a slice along its outermost dimensions into slices of at most `max_numel`. Yield their starts and shapes."""
+    numel = math.prod(shape)
+    if numel > max_numel:
+        step = max(1, max_numel // (numel // shape[dim]))
+        for start in range(0, shape[dim], step):
+            length = min(step, shape[dim] - start)
+            yield from _cut(with_item(starts, dim, start), with_item(shape, dim, length), dim + 1, max_numel)
+    elif numel:
         yield starts, shape
-
-
-def _put(values: Shape, index: int, value: int) -> Shape:
-    return (*values[:index], value, *values[index + 1 :])

@@ -1,7 +1,7 @@
-"""The way into and out of the part of a layer that ranks compute apart.
+"""The way into and out of a tensor-parallel region: the part of a layer where each rank computes with its own shard.
 
-Outside it every rank holds the same tensor and computes the same loss. So its gradient is whole already, and must not
-be summed over the ranks, as that of `collectives` would be.
+Outside a region, every rank holds the same tensor and computes the same loss. So the gradient there is complete
+already, and must not be summed over the ranks, as the functions of `collectives` would sum it.
 """
 
 # mypy: disable-error-code=no-untyped-call
@@ -16,7 +16,9 @@ from ..comm.internal import key_of
 from . import collectives, ops
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToRegion(torch.autograd.Function):
+    """The identity in forward, and an all-reduce in backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, key: str) -> Tensor:
         ctx.key = key
@@ -24,10 +26,12 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.key), None
+        return _ReduceFromRegion.apply(grad, ctx.key), None
 
 
-class _Sum(torch.autograd.Function):
+class _ReduceFromRegion(torch.autograd.Function):
+    """An all-reduce in forward, and the identity in backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, key: str) -> Tensor:
         ctx.key = key
@@ -35,33 +39,38 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Enter.apply(grad, ctx.key), None
+        return _CopyToRegion.apply(grad, ctx.key), None
 
 
-class _Join(torch.autograd.Function):
+class _GatherFromRegion(torch.autograd.Function):
+    """An all-gather along the last dimension in forward, and this rank's slice in backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, comm: Communicator, sizes: tuple[int, ...]) -> Tensor:
-        ctx.key, ctx.own = key_of(comm), (sum(sizes[: comm.rank]), sizes[comm.rank])
+        ctx.key = key_of(comm)
+        ctx.start, ctx.length = sum(sizes[: comm.rank]), sizes[comm.rank]
         return collectives.all_gather(x, comm, dim=-1, sizes=None if min(sizes) == max(sizes) else sizes)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Enter.apply(grad, ctx.key).narrow(-1, *ctx.own), None, None
+        return _CopyToRegion.apply(grad, ctx.key).narrow(-1, ctx.start, ctx.length), None, None
 
 
-def enter(x: Tensor, comm: Communicator) -> Tensor:
-    """x as it is. Each rank will find only a part of its gradient, so those are summed."""
-    return _Enter.apply(x, key_of(comm)) if x.requires_grad and torch.is_grad_enabled() else x
+def copy_to_region(x: Tensor, comm: Communicator) -> Tensor:
+    """Return x as it is. Each rank will find only a part of its gradient, so the backward pass sums those."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _CopyToRegion.apply(x, key_of(comm))  # type: ignore[no-any-return]
+    return x
 
 
-def leave_by_sum(partial: Tensor, comm: Communicator) -> Tensor:
-    """The sum of all ranks' partial results, which may be overwritten."""
+def reduce_from_region(partial: Tensor, comm: Communicator) -> Tensor:
+    """Return the sum of all ranks' partial results. It may overwrite `partial`."""
     if partial.requires_grad or torch.compiler.is_compiling() or type(partial) is not Tensor or partial.is_meta:
-        return _Sum.apply(partial, key_of(comm))  # type: ignore[no-any-return]
-    # Eager decoding: an operator would cost several times the call.
+        return _ReduceFromRegion.apply(partial, key_of(comm))  # type: ignore[no-any-return]
+    # This is eager decoding, where going through an operator would cost several times the call itself.
     return comm.all_reduce(partial.contiguous(), stream=ops.current_stream(comm))
 
 
-def leave_by_joining(part: Tensor, comm: Communicator, sizes: tuple[int, ...]) -> Tensor:
-    """All ranks' parts, joined along the last dimension."""
-    return _Join.apply(part, comm, sizes)  # type: ignore[no-any-return]
+def gather_from_region(part: Tensor, comm: Communicator, sizes: tuple[int, ...]) -> Tensor:
+    """Return all ranks' parts, concatenated along the last dimension. `sizes` are their lengths there."""
+    return _GatherFromRegion.apply(part, comm, sizes)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
-"""Copying one rank's weights into the others', in place."""
+"""`broadcast_weights`: copying one rank's weights into the others', in place."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from ..comm import Communicator, internal
 from ..comm.arguments import checked_rank, integer
 from ..errors import ArgumentError
-from .manifest import Manifest, agree, local_checks
+from . import private_api
 from .ops import current_stream
-from .packing import ALIGNMENT, Batch, Piece, as_copyable, lay_out
-from .shares import Share
+from .packing import ALIGNMENT, PackedBatch, PackedSlice, as_copyable, pack
+from .tp_shard import TPShard
+from .weight_manifest import RootWeights, WeightManifest, agree_with_root, local_checks
 
-# By the name that the root sends: this rank's tensors for it, each with its share if it holds only that.
-Targets = dict[str, list[tuple[Tensor, Share | None]]]
+# For each name that the root sends: this rank's tensors of that name, each with the shard that it holds, if any.
+LocalTensors = dict[str, list[tuple[Tensor, TPShard | None]]]
 
 
 def broadcast_weights(
@@ -24,8 +25,17 @@ def broadcast_weights(
 ) -> None:  # fmt: skip
     """Write the root's tensors into those of the same names on the other ranks, and return when all are in place.
 
-    Tensors may be on any device, strided or tied. A model that `tensor_parallel` has split takes its share of a whole
-    one. If names, shapes or dtypes differ, every rank raises and nothing is written. It needs `buffer_bytes` of memory.
+    Args:
+        model_or_mapping: A module, for its `state_dict()`, or tensors by name. They may be on any device, strided or
+            tied. A module that `tensor_parallel` has split takes its shards of the root's full tensors.
+        comm: The root and the receivers. Every rank of it calls this.
+        root: The rank that sends.
+        buffer_bytes: The most memory to use on the communicator's device, for the buffer that all tensors go through.
+
+    Raises:
+        ArgumentError: One of this rank's arguments is unusable. Nothing is written.
+        MismatchError: The ranks' names, shapes, dtypes or options differ, or another rank's argument is unusable.
+            Nothing is written.
     """
     if not isinstance(comm, Communicator):
         raise ArgumentError(f"broadcast_weights: comm is {comm!r}, expected a Communicator")
@@ -33,63 +43,84 @@ def broadcast_weights(
         root = checked_rank("root", root, comm.world_size)
         if integer(buffer_bytes) < ALIGNMENT:
             raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}, expected at least {ALIGNMENT}")
-        manifest = Manifest(model_or_mapping, receiving=comm.rank != root)
-    limit = integer(buffer_bytes) // ALIGNMENT * ALIGNMENT
-    specs, ties, root_is_split = agree(comm, manifest, root, limit)
+        manifest = WeightManifest(model_or_mapping, receiving=comm.rank != root)
+    aligned_bytes = integer(buffer_bytes) // ALIGNMENT * ALIGNMENT
+    on_root = agree_with_root(comm, manifest, root, aligned_bytes)
     if comm.world_size == 1:
         return
-    batches = lay_out(tuple(spec for spec in specs if spec[0] not in ties) if ties else specs, limit)
+
+    specs = on_root.specs
+    if on_root.ties:  # a tied tensor is sent once, under its first name
+        specs = tuple(spec for spec in specs if spec[0] not in on_root.ties)
+    batches = pack(specs, aligned_bytes)
     with torch.inference_mode():  # the one mode in which a server's inference tensors can be written too
-        targets = _targets(manifest, ties, {} if root_is_split else manifest.shares)
-        buffer = torch.empty(max((each.nbytes for each in batches), default=0), dtype=torch.uint8, device=comm.device)
+        tensors = _local_tensors(manifest, on_root)
+        nbytes = max((batch.nbytes for batch in batches), default=0)
+        buffer = torch.empty(nbytes, dtype=torch.uint8, device=comm.device)
         for batch in batches:
             if comm.rank == root:
-                for packed, parts in _views(batch, buffer, targets):
-                    torch._foreach_copy_(packed, parts)
+                for in_buffer, in_tensors in _paired_views(batch, buffer, tensors):
+                    private_api.copy_all(in_buffer, in_tensors)
             comm.broadcast(buffer[: batch.nbytes], root, stream=current_stream(comm))
             if comm.rank != root:
-                for packed, parts in _views(batch, buffer, targets):
-                    torch._foreach_copy_(parts, packed)
+                for in_buffer, in_tensors in _paired_views(batch, buffer, tensors):
+                    private_api.copy_all(in_tensors, in_buffer)
     internal.barrier_and_compare(comm, "broadcast_weights", "done")
 
 
-def _targets(manifest: Manifest, roots_ties: dict[str, str], shares: dict[str, Share]) -> Targets:
-    targets: Targets = defaultdict(list)
+def _local_tensors(manifest: WeightManifest, on_root: RootWeights) -> LocalTensors:
+    root_ties = on_root.ties
+    shards = {} if on_root.is_split else manifest.tp_shards  # a split root sends the very shards that we hold
+    tensors: LocalTensors = defaultdict(list)
     for name, x in manifest.tensors.items():
-        sent, twin = roots_ties.get(name, name), manifest.ties.get(name)
-        if twin is None or roots_ties.get(twin, twin) != sent:  # or else it is among them already
-            targets[sent].append((as_copyable(x), shares.get(name)))
-    return targets
+        sent_name = root_ties.get(name, name)
+        tied_name = manifest.ties.get(name)
+        if tied_name is not None and root_ties.get(tied_name, tied_name) == sent_name:
+            continue  # it is in the list already
+        tensors[sent_name].append((as_copyable(x), shards.get(name)))
+    return tensors
 
 
-def _views(batch: Batch, buffer: Tensor, targets: Targets) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """Views of the buffer, and of this rank's tensors, that stand for the same elements.
+def _paired_views(
+    batch: PackedBatch, buffer: Tensor, tensors: LocalTensors
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Yield pairs of lists: views of the buffer, and the views of this rank's tensors that have the same elements.
 
-    torch copies a whole list in one kernel if it is of one dtype and contiguous, so the others have their own.
+    torch copies a list in one kernel only if all of it is contiguous and of one dtype, so the lists are sorted by both.
     """
-    for dtype, pieces in batch.pieces.items():
-        typed = buffer.view(dtype)
-        lists: dict[bool, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for piece in pieces:
-            box = typed.as_strided(piece.shape, piece.strides, piece.offset)
-            for x, share in targets[piece.name]:
-                for packed, part in _overlaps(piece, box, x, share) if share or piece.starts else ((box, x),):
-                    own = lists[part.is_contiguous()]
-                    own[0].append(packed)
-                    own[1].append(part)
-        yield from lists.values()
+    for dtype, slices in batch.slices.items():
+        typed_buffer = buffer.view(dtype)
+        by_contiguity: dict[bool, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for packed in slices:
+            packed_view = typed_buffer.as_strided(packed.shape, packed.strides, packed.offset)
+            for x, shard in tensors[packed.name]:
+                pairs: Iterable[tuple[Tensor, Tensor]] = ((packed_view, x),)
+                if shard or packed.starts:
+                    pairs = _overlaps(packed, packed_view, x, shard)
+                for in_buffer, in_tensor in pairs:
+                    buffer_views, tensor_views = by_contiguity[in_tensor.is_contiguous()]
+                    buffer_views.append(in_buffer)
+                    tensor_views.append(in_tensor)
+        yield from by_contiguity.values()
 
 
-def _overlaps(piece: Piece, box: Tensor, x: Tensor, share: Share | None) -> Iterator[tuple[Tensor, Tensor]]:
-    for dim, start in enumerate(piece.starts or ()):
-        if share is None or dim != share.dim:
-            x = x.narrow(dim, start, piece.shape[dim])
-    if share is None:
-        yield box, x
+def _overlaps(
+    packed: PackedSlice, packed_view: Tensor, x: Tensor, shard: TPShard | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the elements that a packed slice has in common with x, as a view of each. x holds `shard`, or else all."""
+    for dim, start in enumerate(packed.starts or ()):
+        if shard is None or dim != shard.dim:
+            x = x.narrow(dim, start, packed.shape[dim])
+    if shard is None:
+        yield packed_view, x
         return
-    dim, first, held = share.dim, piece.starts[share.dim] if piece.starts else 0, 0
-    for start, stop in share.ranges:
-        low, high = max(start, first), min(stop, first + piece.shape[dim])
+    dim = shard.dim
+    slice_start = packed.starts[dim] if packed.starts else 0
+    slice_stop = slice_start + packed.shape[dim]
+    local_start = 0  # where the range begins in x
+    for start, stop in shard.ranges:
+        low, high = max(start, slice_start), min(stop, slice_stop)
         if low < high:
-            yield box.narrow(dim, low - first, high - low), x.narrow(dim, held + low - start, high - low)
-        held += stop - start
+            in_buffer = packed_view.narrow(dim, low - slice_start, high - low)
+            yield in_buffer, x.narrow(dim, local_start + low - start, high - low)
+        local_start += stop - start

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from ...errors import CheckpointError
 from ..sharding.layout import Place
-from ..shares import Share
+from ..tp_shard import TPShard
 
 NAME = "manifest.json"
 FORMAT, VERSION = "pynccl_lite checkpoint", 1
@@ -50,7 +50,7 @@ class Chunk(_Record):
     crc32: Annotated[str, Field(pattern="^[0-9a-f]*$")]  # eight digits for each block
 
     def place(self, shape: list[int]) -> Place:
-        share = None if self.dim is None else Share(tuple(shape), self.dim, tuple(self.ranges))
+        share = None if self.dim is None else TPShard(tuple(shape), self.dim, tuple(self.ranges))
         return Place(tuple(shape), share, self.start, self.stop)
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ...comm import Communicator
 from ...errors import ArgumentError
 from ..ops import current_stream
-from ..shares import Share
+from ..tp_shard import TPShard
 from .bucket import Bucket, views
 from .guards import engine_of, layout_of, required_engine
 
@@ -133,7 +133,7 @@ def _unsharded(buckets: list[Bucket]) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(bucket.parameters, views(bucket.gather_copy(bucket.kind.master), bucket.wholes), strict=True)
 
 
-def _joined(x: Tensor, share: Share, comm: Communicator) -> Tensor:
+def _joined(x: Tensor, share: TPShard, comm: Communicator) -> Tensor:
     everyones = comm.all_gather_json(share.ranges)
     sizes = [sum(stop - start for start, stop in ranges) for ranges in everyones]
     rows = comm.all_gather(x.movedim(share.dim, 0).contiguous(), sizes=sizes, stream=current_stream(comm))

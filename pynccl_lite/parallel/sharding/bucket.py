@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
+from .. import private_api
 from ..ops import current_stream
 from ..packing import ALIGNMENT
-from ..shares import Share
-from . import private
+from ..tp_shard import TPShard
 from .lane import Lane, Ticket
 from .layout import Place
 from .settings import Axes
@@ -37,7 +37,7 @@ class Member(NamedTuple):
     parameter: nn.Parameter
     slots: list[Slot]  # several, if it is tied
     shape: tuple[int, ...]  # before sharding
-    share: Share | None
+    share: TPShard | None
 
 
 def _view(shape: tuple[int, ...], offset: int) -> View:
@@ -77,7 +77,7 @@ class Bucket:
         self.places: list[Place] = []
         for member, (shape, _, offset) in zip(self.members, self.wholes, strict=True):
             start, stop = (min(max(at - offset, 0), math.prod(shape)) for at in (self.own.start, self.own.stop))
-            self.places.append(Place(member.share.shape if member.share else shape, member.share, start, stop))
+            self.places.append(Place(member.share.full_shape if member.share else shape, member.share, start, stop))
             # As many dimensions as the whole, since rules for weight decay count them.
             piece = (stop - start, *[1] * (len(shape) - 1)) if self._comm else shape
             self.pieces.append(_view(piece, offset + start - self.own.start if stop > start else 0))
@@ -158,7 +158,7 @@ class Bucket:
         self._lane.wait(self._ticket)
         self._ticket = None
         if self._transient:
-            private.set_version(self._watched, 0)
+            private_api.set_version(self._watched, 0)
 
     def release(self) -> None:
         """Free the memory but keep the storage, to which the views that autograd has saved refer."""
@@ -166,7 +166,7 @@ class Bucket:
             self._lane.wait(self._ticket)  # of a prefetch that nobody used
             self._ticket, self.filled = None, False
             self._storage.resize_(0)
-            private.set_version(self._watched, 1)  # so that autograd raises, where it would read freed memory
+            private_api.set_version(self._watched, 1)  # so that autograd raises, where it would read freed memory
 
     def holds(self, x: Tensor) -> bool:
         return x.layout is torch.strided and x.untyped_storage() is self._storage

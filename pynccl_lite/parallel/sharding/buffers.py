@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ...comm import Communicator
+from .. import private_api
 from ..ops import current_stream
 from ..packing import as_copyable
-from . import private
 
 Names = list[tuple[nn.Module, str]]
 
@@ -20,7 +20,7 @@ def names_in(model: nn.Module) -> Names:
 
 def saved_by(model: nn.Module) -> Names:
     """Those that no `state_dict()` holds are constants or caches."""
-    return [each for each in names_in(model) if private.is_saved(*each)]
+    return [each for each in names_in(model) if private_api.is_persistent(*each)]
 
 
 def take_first_ranks(names: Names, comm: Communicator) -> None:
@@ -32,4 +32,4 @@ def take_first_ranks(names: Names, comm: Communicator) -> None:
     for tensors in by_dtype.values():
         flat = comm.broadcast(torch.cat([x.reshape(-1) for x in tensors]), stream=current_stream(comm))
         parts = flat.split([x.numel() for x in tensors])
-        private.copy_all(tensors, [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)])
+        private_api.copy_all(tensors, [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)])

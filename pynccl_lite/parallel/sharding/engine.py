@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ...errors import ArgumentError
-from . import buffers, private
+from .. import private_api
+from . import buffers
 from .lane import Lane
 from .layout import Layout, Place
 from .reducer import Reducer
@@ -58,7 +59,7 @@ class Engine:
     # Forward
 
     def before_root(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._calls and not private.in_backward():  # Ctrl-C runs no hooks
+        if self._calls and not private_api.in_backward():  # Ctrl-C runs no hooks
             self.reset()
         self.before(self.units[0], module, args)
         if (dtype := self.settings.param_dtype) is None:
@@ -66,11 +67,11 @@ class Engine:
         return tuple(_cast(each, dtype) for each in args), {key: _cast(each, dtype) for key, each in kwargs.items()}
 
     def before(self, unit: Unit, module: nn.Module, args: Any) -> None:
-        if self.whole or (unit.users and (self._calls or private.in_backward())):
+        if self.whole or (unit.users and (self._calls or private_api.in_backward())):
             self._calls.append(_Call(module, None, 0))
             return
-        recomputing = private.in_backward()
-        with private.unobserved():
+        recomputing = private_api.in_backward()
+        with private_api.untracked():
             if not any(call.unit for call in self._calls):
                 self._tape = Tape()
                 if not recomputing:
@@ -106,18 +107,18 @@ class Engine:
             output = self._without_weights(unit, module, output)
             tensors = list(tensors_in(output))
         tape, kind = self._tape, self.lane.device.type
-        nodes = {x.grad_fn for y in tensors for x in (y, private.base_of(y)) if x is not None} - {None}
+        nodes = {x.grad_fn for y in tensors for x in (y, private_api.base_of(y)) if x is not None} - {None}
         if torch.is_grad_enabled() and (nodes or any(bucket.kind.trainable for bucket in unit.buckets)):
             # A view's node is dropped when it is written in place, so its base has the hook too.
             for node in nodes:
                 node.register_prehook(functools.partial(self._reached, tape, len(tape.events)))  # type: ignore[union-attr]
             tape.events.append((unit, True))
             self.half |= torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
-            if not unit.reshard and not private.in_backward():
+            if not unit.reshard and not private_api.in_backward():
                 self.weights.keep(unit)
         elif entered == len(tape.events) - 1:
             tape.events.pop()
-        if not (self._calls or private.in_backward()):
+        if not (self._calls or private_api.in_backward()):
             self._end_forward(bool(tape.events), failed=output is None)
         return output
 
@@ -156,8 +157,8 @@ class Engine:
         if tape not in self._rewinding:
             tape.cursor = len(tape.events)
             self._rewinding.append(tape)
-            private.after_backward(functools.partial(self._finish, tape))
-        with private.unobserved():
+            private_api.after_backward(functools.partial(self._finish, tape))
+        with private_api.untracked():
             for later in self._rewinding:
                 if later.number > tape.number:
                     self._rewind(later, 0)
@@ -183,7 +184,7 @@ class Engine:
 
     def _finish(self, tape: Tape) -> None:
         """A reentrant checkpoint runs a backward pass of its own within the first, which has its own tape."""
-        with private.unobserved(), torch.no_grad():
+        with private_api.untracked(), torch.no_grad():
             self._rewind(tape, 0)
             self._rewinding.remove(tape)
             if self._rewinding:

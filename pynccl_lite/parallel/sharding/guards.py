@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...errors import ArgumentError
-from ..shares import shares_of
+from ..tp_shard import tp_shards_of
 from .engine import Engine
 from .layout import Layout, Place
 
@@ -49,13 +49,13 @@ def layout_of(model: nn.Module, doing: str) -> Layout:
     if engine := engine_of(model, doing):
         engine.require_at_rest(doing)
         return engine.layout
-    shares, tp = shares_of(model), tp_comm_of(model)
+    shares, tp = tp_shards_of(model), tp_comm_of(model)
     return Layout({x: Place.of(x, shares.get(x)) for x in model.parameters()}, world=tp, tp=tp)
 
 
 def places_of(module: nn.Module) -> dict[Tensor, Place]:
     """Of the parameters that may be less than their whole, in a model or any part of one."""
-    places = {x: Place.of(x, share) for x, share in shares_of(module).items()}
+    places = {x: Place.of(x, share) for x, share in tp_shards_of(module).items()}
     for engine in engines_of(module.parameters()):
         places |= engine.layout.places
     return places

@@ -9,23 +9,23 @@ from torch import Tensor
 
 from ...comm import Communicator
 from ..ops import current_stream
-from ..shares import Share
+from ..tp_shard import TPShard
 
 
 class Place(NamedTuple):
     """A range of the flattened tensor, or of the flattened tensor-parallel share of it."""
 
     shape: tuple[int, ...]  # of the whole
-    share: Share | None
+    share: TPShard | None
     start: int
     stop: int
 
     @classmethod
-    def of(cls, x: Tensor, share: Share | None = None) -> "Place":
-        return cls(share.shape if share else tuple(x.shape), share, 0, x.numel())
+    def of(cls, x: Tensor, share: TPShard | None = None) -> "Place":
+        return cls(share.full_shape if share else tuple(x.shape), share, 0, x.numel())
 
     def piece_of(self, whole: Tensor) -> Tensor:
-        return (self.share.of(whole) if self.share else whole).reshape(-1)[self.start : self.stop]
+        return (self.share.copy_from(whole) if self.share else whole).reshape(-1)[self.start : self.stop]
 
 
 class Layout(NamedTuple):

@@ -53,7 +53,7 @@ class Initializer:
         Enclosing modules may set them too. So those are called once for each unit, and see all others as meta.
         """
         buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
-        shapes: dict[Tensor, Sequence[int]] = {each.parameter: each.share.shape for each in owned if each.share}
+        shapes: dict[Tensor, Sequence[int]] = {each.parameter: each.share.full_shape for each in owned if each.share}
         unset = [x for x in dict.fromkeys([*(member.parameter for member in owned), *buffers]) if x.is_meta]
         if not unset:
             return
@@ -71,7 +71,7 @@ class Initializer:
                 raise ArgumentError(f"shard: {self._unset[x]} was left without values; pass an init_fn that sets it")
         for _, x, _, _, share in owned:
             if share and x in self._unset:
-                x.data = share.of(x.data)
+                x.data = share.copy_from(x.data)
         _hide(owned)
 
     def _call_init(self, unset: list[Tensor], own: set[nn.Module]) -> None:
@@ -94,7 +94,7 @@ def _show(members: list[Member]) -> None:
 
 def _hide(members: list[Member]) -> None:
     for _, x, slots, shape, share in members:
-        ghost = nn.Parameter(x.new_empty(share.shape if share else shape, device="meta"), x.requires_grad)
+        ghost = nn.Parameter(x.new_empty(share.full_shape if share else shape, device="meta"), x.requires_grad)
         for parameters, key in slots:
             parameters[key] = ghost
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...comm import Communicator
 from ...errors import ArgumentError
+from .. import private_api
 from ..ops import current_stream
-from . import private
 from .bucket import Bucket, views
 from .lane import Lane, Ticket
 from .settings import Axes, Settings
@@ -39,7 +39,7 @@ def _average(comm: Communicator) -> str:
 
 
 def _gradient_versions(parameters: Iterable[Tensor]) -> list[int]:
-    return [-1 if (grad := parameter.grad) is None else private.version_of(grad) for parameter in parameters]
+    return [-1 if (grad := parameter.grad) is None else private_api.version_of(grad) for parameter in parameters]
 
 
 class Reducer:
@@ -118,7 +118,7 @@ class Reducer:
         else:
             shard = staging if bucket.length == bucket.size else staging[bucket.own]
         with lane:
-            private.copy_all(*copies)
+            private_api.copy_all(*copies)
             if shards:
                 shards.reduce_scatter(staging, op=_average(shards), out=shard, stream=current_stream(shards))
             if replicas:
@@ -140,15 +140,15 @@ class Reducer:
                 else:
                     sums.append(grad)
                     terms.append(piece)
-            private.add_all(sums, terms)
+            private_api.add_all(sums, terms)
 
     def _hold(self, bucket: Bucket, there: list[int], grads: list[Tensor]) -> None:
         if bucket in self.held:
             flat, shown, _ = self._still_held(bucket)
-            private.add_all(views(flat, [bucket.wholes[index] for index in there]), grads)
+            private_api.add_all(views(flat, [bucket.wholes[index] for index in there]), grads)
         else:
             flat, copies = self._staging(bucket, there, grads, bucket.kind.master)
-            private.copy_all(*copies)
+            private_api.copy_all(*copies)
             shown = views(flat[bucket.own], bucket.pieces)
         for parameter, piece in zip(bucket.parameters, shown, strict=True):
             if parameter.grad is None:

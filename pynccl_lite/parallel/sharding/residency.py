@@ -1,6 +1,6 @@
 """When whole weights are gathered, and when they are let go."""
 
-from . import private
+from .. import private_api
 from .bucket import Bucket
 from .tape import Unit
 
@@ -25,7 +25,7 @@ class Resident:
 
     def _refresh(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
-            versions = list(map(private.version_of, bucket.parameters))
+            versions = list(map(private_api.version_of, bucket.parameters))
             if not bucket.filled or versions != self._versions.get(bucket) or (self._free and bucket.kind.trainable):
                 bucket.gather()
                 self._versions[bucket] = versions

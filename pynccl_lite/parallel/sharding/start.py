@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ...comm import Communicator, Mesh, agreement
 from ...errors import ArgumentError, MismatchError
-from ..shares import Share, shares_of
-from . import buffers, guards, private
+from .. import private_api
+from ..tp_shard import TPShard, tp_shards_of
+from . import buffers, guards
 from .bucket import Bucket, Kind, Member, Slot
 from .engine import Engine
 from .lane import Lane
@@ -39,7 +40,7 @@ def shard(
         got = f"a {type(model).__name__} and a {type(mesh).__name__}"
         raise ArgumentError(f"shard: got {got}, expected a torch module and a Mesh or Communicator")
     axes = Axes(mesh, stage)
-    lane, shares = Lane(axes.dp), shares_of(model)
+    lane, shares = Lane(axes.dp), tp_shards_of(model)
     with agreement.local_checks(axes.world, "shard"):
         settings = Settings(stage, param_dtype, reduce_dtype, find_unused, reshard_after_forward, prefetch)
         _check_model(model, axes, init_fn)
@@ -82,13 +83,13 @@ def _check_model(model: nn.Module, axes: Axes, init_fn: object) -> None:
             raise ArgumentError(f"{name} has sparse=True or max_norm, expected an embedding with neither")
 
 
-def _plan(model: nn.Module, units: dict[nn.Module, bool], settings: Settings, shares: dict[Tensor, Share]) -> Plan:
+def _plan(model: nn.Module, units: dict[nn.Module, bool], settings: Settings, shares: dict[Tensor, TPShard]) -> Plan:
     names = {x: name for name, x in model.named_parameters()}
     slots: dict[Tensor, list[Slot]] = defaultdict(list)
     uncast = set()
     for module in model.modules():
         for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
-            slots[x].append((private.slots_of(module), name))
+            slots[x].append((private_api.parameter_dict(module), name))
             if getattr(module, "running_mean", None) is not None:  # a norm's weights must be like its statistics
                 uncast.add(x)
     plan: Plan = {}

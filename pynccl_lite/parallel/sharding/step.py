@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...comm import Graph, capture
 from ...errors import ArgumentError
-from . import private
+from .. import private_api
 from .engine import Engine
 from .guards import required_engine
 from .tape import tensors_in
@@ -170,7 +170,7 @@ class _CapturedStep:
             group.update(_flags_for_capture(optimizer, group), lr=rate)
         try:
             yield
-            if any(group["lr"] is not rate or private.version_of(rate) for group, rate in groups):
+            if any(group["lr"] is not rate or private_api.version_of(rate) for group, rate in groups):
                 raise ArgumentError("capture_step: the step sets the learning rate; step the scheduler outside it")
         finally:
             for (group, _), own in zip(groups, before, strict=True):

@@ -14,7 +14,7 @@ import pynccl_lite as pl
 from pynccl_lite.parallel.checkpoint import files
 from pynccl_lite.parallel.checkpoint.boxes import boxes, in_common
 from pynccl_lite.parallel.sharding.layout import Place
-from pynccl_lite.parallel.shares import Share
+from pynccl_lite.parallel.tp_shard import TPShard
 
 from ..models import PLAN
 from ..sharding.test_equality import Awkward
@@ -114,9 +114,9 @@ def places(draw, shape):
     if shape and draw(st.booleans()):
         dim = draw(st.integers(0, len(shape) - 1))
         cuts = sorted(draw(st.lists(st.integers(0, shape[dim]), min_size=4, max_size=4)))
-        share = Share(shape, dim, ((cuts[0], cuts[1]), (cuts[2], cuts[3])))
+        share = TPShard(shape, dim, ((cuts[0], cuts[1]), (cuts[2], cuts[3])))
     whole = torch.arange(math.prod(shape)).view(shape)
-    flat = (share.of(whole) if share else whole).flatten()
+    flat = (share.copy_from(whole) if share else whole).flatten()
     start, stop = sorted(draw(st.tuples(*[st.integers(0, len(flat))] * 2)))
     return Place(shape, share, start, stop), flat[start:stop].clone()
 

@@ -1,0 +1,81 @@
+"""The private attributes of torch and transformers that this folder needs, for want of public ones."""
+
+import functools
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TRACKING_KEYS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        for key in ("Python", "AutogradCPU", "ADInplaceOrView")
+    ),
+)
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters by name. Writing here is several times cheaper than `setattr`, and runs no hooks."""
+    return module._parameters
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    """Whether a buffer is in the module's `state_dict()`."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def hugging_face_init(module: Any) -> Callable[[nn.Module], object] | None:
+    """The method with which a Hugging Face model initializes each of its modules, or None for any other module."""
+    if hasattr(type(module), "_init_weights") and hasattr(module, "config"):
+        return module._init_weights  # type: ignore[no-any-return]
+    return None
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` at the end of the backward pass that is running, unless that pass fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def untracked() -> AbstractContextManager[None]:
+    """A block whose operations are hidden from dispatch modes and from autograd.
+
+    Selective checkpointing counts a block's operations, and ours differ between forward and recomputation. Also, a
+    view that autograd does not track costs half as much.
+    """
+    return torch._C._ExcludeDispatchKeyGuard(_TRACKING_KEYS)
+
+
+def version_of(x: Tensor) -> int:
+    """How often x has been written in place, other than through `.data` or by a fused optimizer."""
+    return x._version
+
+
+def set_version(x: Tensor, version: int) -> None:
+    """Set the counter by which autograd notices that a saved tensor has changed."""
+    torch._C._autograd._unsafe_set_version_counter((x,), (version,))
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    """The tensor that x is a view of, or None."""
+    return x._base
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in one kernel if all are contiguous and of one dtype."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def add_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Add each source to its target, in one kernel if all are contiguous and of one dtype."""
+    if targets:
+        torch._foreach_add_(targets, sources)
