@@ -1,4 +1,4 @@
-"""From a checkpoint to ordinary safetensors, in one process and with no GPU."""
+"""`export_checkpoint`: from a checkpoint to ordinary safetensors, in one process and with no GPU."""
 
 import json
 import math
@@ -7,91 +7,123 @@ import tempfile
 from pathlib import Path
 
 from ...errors import ArgumentError
-from .files import Reader, locked, write_tensors
-from .hugging_face import merge_adapter, without_peft
-from .schema import Stored
+from .files import CheckpointReader, locked, write_tensors
+from .hugging_face import is_adapter_tensor, merge_adapter, name_in_adapter, name_in_base_model
+from .schema import Manifest, StoredTensor
 
 TOKENIZER = "tokenizer"  # a folder in a checkpoint, whose files an export takes along
 
-_ADAPTER = "adapter_"
+_ADAPTER_PREFIX = "adapter_"
+
+StoredTensors = dict[str, StoredTensor]  # by name
 
 
 def export_checkpoint(
     checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, file_bytes: float = 5e9, merge: bool = False,
     adapter_only: bool = False,
 ) -> list[Path]:  # fmt: skip
-    """Write the weights to the folder `out`, or to one file if it ends in .safetensors, and return the new files.
+    """Write a checkpoint's full weights as safetensors, and for a Hugging Face model what `from_pretrained` needs.
 
-    A peft model gives its base and its adapter, or `adapter_only`, or with `merge` one plain model.
-    It needs `file_bytes` of memory, or to merge the model's size. It overwrites nothing, and an error leaves no file.
+    It overwrites nothing, and an error leaves no file. A peft model gives its base model and its adapter side by side.
+
+    Args:
+        checkpoint: The folder that `save_checkpoint` wrote.
+        out: A folder, or one file for the weights alone if it ends in ".safetensors".
+        file_bytes: The size above which a folder's weights go into several files. It needs that much memory.
+        merge: Whether to add a peft adapter into its base model, which must then fit in memory.
+        adapter_only: Whether to leave a peft adapter's base model out.
+
+    Returns:
+        The new files.
+
+    Raises:
+        CheckpointError: A file of the checkpoint is missing, cut or altered, or a new one cannot be written.
+        ArgumentError: `out` has such files already, or the options do not suit the checkpoint or each other.
     """
     with locked(Path(checkpoint), writing=False):
-        reader, out = Reader(Path(checkpoint)), Path(out)
-        reader.require_files(reader.manifest.files)
-        tokenizer = {path.name: path.read_bytes() for path in sorted(Path(checkpoint, TOKENIZER).glob("*"))}
-    single = out.suffix == ".safetensors"
-    weights, texts = _contents(reader, math.inf if single else file_bytes)
-    if single and len(weights) > 1:
+        reader = CheckpointReader(Path(checkpoint))
+        reader.open_files(reader.manifest.files)
+        tokenizer_files = {path.name: path.read_bytes() for path in sorted(Path(checkpoint, TOKENIZER).glob("*"))}
+    out = Path(out)
+    is_single_file = out.suffix == ".safetensors"
+    weight_files, json_files = _plan_files(reader.manifest, math.inf if is_single_file else file_bytes)
+    if is_single_file and len(weight_files) > 1:
         raise ArgumentError(f"{checkpoint} has a model and an adapter, so {out} must be a folder")
     if merge and adapter_only:
         raise ArgumentError("an adapter is either merged or exported alone, not both")
-    if (merge or adapter_only) and not reader.manifest.configs.keys() >= {"adapter", *["model"] * merge}:
+    configs = reader.manifest.configs
+    if ((merge or adapter_only) and "adapter" not in configs) or (merge and "model" not in configs):
         raise ArgumentError(f"{checkpoint} has no adapter of a Hugging Face model; export it as it is")
-    others = {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in texts.items()}
+
+    other_files = {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in json_files.items()}
     if adapter_only:
-        weights = {name: tensors for name, tensors in weights.items() if name.startswith(_ADAPTER)}
-        others = {name: content for name, content in others.items() if name.startswith(_ADAPTER)}
-    others |= tokenizer
-    folder, weights, others = (out.parent, {out.name: weights.popitem()[1]}, {}) if single else (out, weights, others)
-    alike = [] if single else [*folder.glob("model*.safetensors*"), *folder.glob(f"{_ADAPTER}*")]
-    if taken := [path for path in (*(folder / name for name in (*weights, *others)), *alike) if path.exists()]:
-        raise ArgumentError(f"{taken[0]} is there already; remove it, or export to another place")
+        weight_files = {name: tensors for name, tensors in weight_files.items() if name.startswith(_ADAPTER_PREFIX)}
+        other_files = {name: content for name, content in other_files.items() if name.startswith(_ADAPTER_PREFIX)}
+    other_files |= tokenizer_files
+    if is_single_file:
+        folder = out.parent
+        (tensors,) = weight_files.values()
+        weight_files = {out.name: tensors}
+        other_files = {}
+        conflicts = [out]
+    else:
+        folder = out
+        conflicts = [folder / name for name in (*weight_files, *other_files)]
+        # `from_pretrained` would mix up the weights of an earlier export with these, whatever their names.
+        conflicts += [*folder.glob("model*.safetensors*"), *folder.glob(f"{_ADAPTER_PREFIX}*")]
+    for path in conflicts:
+        if path.exists():
+            raise ArgumentError(f"{path} is there already; remove it, or export to another place")
+
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
-        drafts = Path(temporary)
-        for name, tensors in weights.items():
-            write_tensors(drafts / name, {key: reader.whole(stored) for key, stored in tensors.items()})
-        for name, content in others.items():
-            (drafts / name).write_bytes(content)
+        staging = Path(temporary)
+        for name, tensors in weight_files.items():
+            write_tensors(staging / name, {key: reader.read_full(stored) for key, stored in tensors.items()})
+        for name, content in other_files.items():
+            (staging / name).write_bytes(content)
         if merge:
-            merge_adapter(drafts, file_bytes)
-        return [path.replace(folder / path.name) for path in sorted(drafts.iterdir())]
+            merge_adapter(staging, file_bytes)
+        return [path.replace(folder / path.name) for path in sorted(staging.iterdir())]
 
 
-def _contents(reader: Reader, file_bytes: float) -> tuple[dict[str, dict[str, Stored]], dict[str, object]]:
-    manifest = reader.manifest
-    configs, tensors = manifest.configs, dict(manifest.tensors)
-    if not configs.get("model", {}).get("tie_word_embeddings", "model" in configs):  # or else the loader ties them
+def _plan_files(manifest: Manifest, file_bytes: float) -> tuple[dict[str, StoredTensors], dict[str, object]]:
+    """By file name: the tensors of each safetensors file, and the content of each JSON file."""
+    configs = manifest.configs
+    tensors = dict(manifest.tensors)
+    loader_ties_weights = "model" in configs and configs["model"].get("tie_word_embeddings", True)
+    if not loader_ties_weights:
         tensors |= {alias: tensors[name] for alias, name in manifest.aliases.items()}
-    weights: dict[str, dict[str, Stored]] = {}
-    texts: dict[str, object] = {}
+    weight_files: dict[str, StoredTensors] = {}
+    json_files: dict[str, object] = {}
     if "adapter" in configs:
-        renamed = {without_peft(name): stored for name, stored in tensors.items()}
-        tensors = {name: stored for (adapts, name), stored in renamed.items() if not adapts}
-        weights["adapter_model.safetensors"] = {name: stored for (adapts, name), stored in renamed.items() if adapts}
-        texts["adapter_config.json"] = configs["adapter"]
-    if "model" in configs:  # its dtype is that of the masters, which may be wider than the model was made
-        floats = (stored.dtype for stored in tensors.values() if stored.torch_dtype.is_floating_point)
-        texts["config.json"] = configs["model"] | {"dtype": next(floats, None)}
+        adapter = {name_in_adapter(name): stored for name, stored in tensors.items() if is_adapter_tensor(name)}
+        tensors = {name_in_base_model(name): stored for name, stored in tensors.items() if not is_adapter_tensor(name)}
+        weight_files["adapter_model.safetensors"] = adapter
+        json_files["adapter_config.json"] = configs["adapter"]
+    if "model" in configs:  # its dtype becomes that of the masters, which may be wider than the model was made
+        float_dtypes = (stored.dtype for stored in tensors.values() if stored.torch_dtype.is_floating_point)
+        json_files["config.json"] = configs["model"] | {"dtype": next(float_dtypes, None)}
     if "generation" in configs:
-        texts["generation_config.json"] = configs["generation"]
-    parts = _cut(tensors, file_bytes)
+        json_files["generation_config.json"] = configs["generation"]
+
+    parts = _split_by_size(tensors, file_bytes)
     if len(parts) == 1:
-        return weights | {"model.safetensors": tensors}, texts
-    files = {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
-    texts["model.safetensors.index.json"] = {
+        return weight_files | {"model.safetensors": tensors}, json_files
+    model_files = {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
+    json_files["model.safetensors.index.json"] = {
         "metadata": {"total_size": sum(map(_nbytes, tensors.values()))},
-        "weight_map": {name: file for file, part in files.items() for name in part},
+        "weight_map": {name: file for file, part in model_files.items() for name in part},
     }
-    return weights | files, texts
+    return weight_files | model_files, json_files
 
 
-def _nbytes(stored: Stored) -> int:
+def _nbytes(stored: StoredTensor) -> int:
     return math.prod(stored.shape) * stored.torch_dtype.itemsize
 
 
-def _cut(tensors: dict[str, Stored], file_bytes: float) -> list[dict[str, Stored]]:
-    parts: list[dict[str, Stored]] = [{}]
+def _split_by_size(tensors: StoredTensors, file_bytes: float) -> list[StoredTensors]:
+    parts: list[StoredTensors] = [{}]
     used = 0
     for name, stored in tensors.items():
         if parts[-1] and used + _nbytes(stored) > file_bytes:

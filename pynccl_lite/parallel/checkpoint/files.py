@@ -20,16 +20,21 @@ from ...errors import CheckpointError
 from ...timing import DEFAULT_TIMEOUT
 from ..packing import bytes_of
 from ..sharding.layout import Place
-from .boxes import Window, boxes, in_common
-from .schema import BLOCK, Chunk, Stored, read_manifest
+from .resharding import StridedView, overlaps, subarrays_of
+from .schema import BLOCK_BYTES, Chunk, StoredTensor, read_manifest
+
+_CRC_DIGITS = 8
 
 
 def checksums(flat: Tensor) -> str:
+    """The CRC-32 of each block of a CPU tensor, in hex, one after another."""
     data = bytes_of(flat).numpy()
-    return "".join(f"{zlib.crc32(data[at : at + BLOCK].data):08x}" for at in range(0, len(data), BLOCK))
+    blocks = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
+    return "".join(f"{zlib.crc32(block.data):0{_CRC_DIGITS}x}" for block in blocks)
 
 
-def flush(path: Path) -> None:
+def fsync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -39,12 +44,16 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, *, writing: bool) -> Iterator[None]:
-    """Processes that know nothing of each other may use one folder, such as the replicas of a plain model."""
+    """Lock a folder for one writer or for many readers.
+
+    Processes that know nothing of each other may use the same folder, such as the replicas of a plain model.
+    """
     deadline = Deadline(DEFAULT_TIMEOUT)
     with ExitStack() as stack:
         # A folder that is missing gets its error later. Some network file systems have no locks.
         with suppress(OSError):
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
             while not _try_lock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH):
                 if deadline.passed:
                     raise CheckpointError(f"another process has been using {folder} for {deadline}")
@@ -52,15 +61,16 @@ def locked(folder: Path, *, writing: bool) -> Iterator[None]:
         yield
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+def _try_lock(descriptor: int, operation: int) -> bool:
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Write a safetensors file with the usual permissions, and wait until it is on the disk."""
     path.touch()
     mode = path.stat().st_mode  # safetensors replaces the file with one that only its owner may read
     try:
@@ -68,78 +78,91 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     except SafetensorError as error:
         raise CheckpointError(f"{path} cannot be written: {error}") from None
     path.chmod(mode)
-    flush(path)
+    fsync(path)
 
 
-class Reader:
+class CheckpointReader:
+    """Reads any shard of a checkpoint's tensors. All that is missing, cut or altered is a CheckpointError."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, read_manifest(folder)
-        self._open: dict[str, Any] = {}
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self._open_files: dict[str, Any] = {}
 
-    def require_files(self, names: Iterable[str]) -> None:
+    def open_files(self, names: Iterable[str]) -> None:
+        """Check the sizes and headers of these files now. Once open, they can be read even if a save removes them."""
         for name in names:
             self._file(name)
 
     def _file(self, name: str) -> Any:
-        if name not in self._open:
-            path, expected = self.folder / name, self.manifest.files[name]
+        if name not in self._open_files:
+            path = self.folder / name
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing")
-            if (size := path.stat().st_size) != expected:
+            size, expected = path.stat().st_size, self.manifest.files[name]
+            if size != expected:
                 raise CheckpointError(f"{path} is cut or altered: it has {size} bytes, expected {expected}")
             try:
-                self._open[name] = safe_open(path, "pt")
+                self._open_files[name] = safe_open(path, "pt")
             except SafetensorError as error:
                 raise CheckpointError(f"{path} is altered: {error}") from None
-        return self._open[name]
+        return self._open_files[name]
 
-    def _verified(self, chunk: Chunk, dtype: torch.dtype, window: Window) -> Tensor:
-        """A view of the mapped file, of which only the blocks that it touches are read."""
-        path, step = self.folder / chunk.file, BLOCK // dtype.itemsize
-        first, last = window.offset // step, -(-window.end // step)
+    def _verified_view(self, chunk: Chunk, dtype: torch.dtype, view: StridedView) -> Tensor:
+        """A view of the mapped file. Only the blocks that it touches are read, to compare their checksums."""
+        path = self.folder / chunk.file
         try:
             flat = self._file(chunk.file).get_tensor(chunk.key)
         except (SafetensorError, RuntimeError) as error:
             raise CheckpointError(f"{path} is altered: {error}") from None
-        if (flat.dtype, flat.shape) != (dtype, (chunk.stop - chunk.start,)) or (
-            checksums(flat[first * step : last * step]) != chunk.crc32[8 * first : 8 * last]
+        block_numel = BLOCK_BYTES // dtype.itemsize
+        start_block = view.offset // block_numel
+        stop_block = (view.end + block_numel - 1) // block_numel
+        expected = chunk.crc32[start_block * _CRC_DIGITS : stop_block * _CRC_DIGITS]
+        if (
+            flat.dtype != dtype
+            or flat.shape != (chunk.stop - chunk.start,)
+            or checksums(flat[start_block * block_numel : stop_block * block_numel]) != expected
         ):
             raise CheckpointError(f"{path} is altered: the checksum of {chunk.key} differs")
-        return _through(window, flat)
+        return _as_strided(flat, view)
 
-    def part(self, stored: Stored, place: Place) -> Callable[[Tensor], Tensor]:
-        """Verify a part of a tensor now, and return what copies it into a tensor of as many elements."""
-        wanted = boxes(place)
+    def verify_shard(self, stored: StoredTensor, spec: Place) -> Callable[[Tensor], Tensor]:
+        """Verify a shard of a tensor now. Return a function that copies it into a tensor of as many elements."""
+        wanted = subarrays_of(spec)
         copies = [
-            (target, self._verified(chunk, stored.torch_dtype, source))
+            (target, self._verified_view(chunk, stored.torch_dtype, source))
             for chunk in stored.chunks
-            for source, target in in_common(boxes(chunk.place(stored.shape)), wanted)
+            for source, target in overlaps(subarrays_of(chunk.shard_spec(stored.shape)), wanted)
         ]
-        if not _tile([target for target, _ in copies], place.stop - place.start):
+        if not _cover_exactly([target for target, _ in copies], spec.stop - spec.start):
             raise CheckpointError(f"the manifest in {self.folder} is altered: the chunks of a tensor overlap")
 
         def copy_into(x: Tensor) -> Tensor:
             dense = x if x.is_contiguous() else torch.empty_like(x, memory_format=torch.contiguous_format)
             for target, source in copies:
-                _through(target, dense).copy_(source)
-            return x if dense is x else x.copy_(dense)
+                _as_strided(dense, target).copy_(source)
+            if dense is not x:
+                x.copy_(dense)
+            return x
 
         return copy_into
 
-    def whole(self, stored: Stored) -> Tensor:
-        place = Place(tuple(stored.shape), None, 0, math.prod(stored.shape))
-        return self.part(stored, place)(torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu"))
+    def read_full(self, stored: StoredTensor) -> Tensor:
+        """Verify a full tensor, and return a copy of it on the CPU."""
+        copy_into = self.verify_shard(stored, Place(tuple(stored.shape), None, 0, math.prod(stored.shape)))
+        return copy_into(torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu"))
 
 
-def _tile(windows: list[Window], count: int) -> bool:
-    """Whether each element is in exactly one window. One that is in none would keep whatever its memory held."""
-    if sum(math.prod(window.shape) for window in windows) != count:
+def _cover_exactly(views: list[StridedView], numel: int) -> bool:
+    """Whether each element is in exactly one view. One that is in none would keep whatever its memory held."""
+    if sum(math.prod(view.shape) for view in views) != numel:
         return False
-    covered = torch.zeros(count, dtype=torch.bool, device="cpu")
-    for window in windows:
-        _through(window, covered).fill_(True)
+    covered = torch.zeros(numel, dtype=torch.bool, device="cpu")
+    for view in views:
+        _as_strided(covered, view).fill_(True)
     return bool(covered.numpy().all())
 
 
-def _through(window: Window, x: Tensor) -> Tensor:
-    return x.as_strided(window.shape, window.strides, x.storage_offset() + window.offset)
+def _as_strided(x: Tensor, view: StridedView) -> Tensor:
+    return x.as_strided(view.shape, view.strides, x.storage_offset() + view.offset)

@@ -10,33 +10,44 @@ from torch import nn
 
 from ...errors import ArgumentError
 
-_WRAPPED = "base_model.model."
+_PEFT_PREFIX = "base_model.model."
 
 
 def configs_of(model: Any) -> dict[str, dict[str, Any]]:
-    model, configs = getattr(model, "_orig_mod", model), {}
+    """The "model", "generation" and "adapter" configs that a model has. An export can handle only one plain adapter."""
+    model = getattr(model, "_orig_mod", model)
+    configs = {}
     if hasattr(model, "get_base_model"):
         adapters = model.peft_config
         if list(adapters) != ["default"] or adapters["default"].is_prompt_learning:
             return {}
-        configs["adapter"] = json.loads(json.dumps(adapters["default"].to_dict(), default=_plain))
+        configs["adapter"] = json.loads(json.dumps(adapters["default"].to_dict(), default=_to_json))
         model = model.get_base_model()
     if hasattr(getattr(model, "config", None), "to_json_string"):
         configs["model"] = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-        if generation := getattr(model, "generation_config", None):
+        generation = getattr(model, "generation_config", None)
+        if generation:
             configs["generation"] = json.loads(generation.to_json_string())
     return configs
 
 
-def _plain(value: object) -> object:
+def _to_json(value: object) -> object:
     return sorted(value) if isinstance(value, set) else str(value)
 
 
-def without_peft(name: str) -> tuple[bool, str]:
-    """Whether a tensor of a `PeftModel` is the adapter's, and its name in the adapter's file or the base model's."""
-    if "default" in name.split("."):
-        return True, re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name)
-    return False, re.sub(r"\.(base_layer|original_module)(?=\.)", "", name.removeprefix(_WRAPPED))
+def is_adapter_tensor(name: str) -> bool:
+    """Whether a tensor of a `PeftModel` belongs to its adapter, which is called "default"."""
+    return "default" in name.split(".")
+
+
+def name_in_adapter(name: str) -> str:
+    """The name that an adapter's tensor has in the adapter's own file."""
+    return re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name)
+
+
+def name_in_base_model(name: str) -> str:
+    """The name that any other tensor of a `PeftModel` had before peft wrapped the model."""
+    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", name.removeprefix(_PEFT_PREFIX))
 
 
 def merge_adapter(folder: Path, file_bytes: float) -> None:
@@ -47,12 +58,14 @@ def merge_adapter(folder: Path, file_bytes: float) -> None:
     except ImportError as error:
         raise ArgumentError(f"merging needs {error.name}: install it, or the extra 'hf'") from None
     with tempfile.TemporaryDirectory(dir=folder) as adapter, tempfile.TemporaryDirectory(dir=folder) as merged:
-        for path in folder.glob("adapter_*"):  # or from_pretrained would load it too
+        for path in folder.glob("adapter_*"):  # moved away, or from_pretrained would load the adapter too
             path.replace(Path(adapter, path.name))
         loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
-        base, report = loaded
-        if odd := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-            raise ArgumentError(f"the adapter cannot be merged: its base is no {type(base).__name__}, by {odd[0]}")
+        base, loading_info = loaded
+        misfits = {*loading_info["missing_keys"], *loading_info["unexpected_keys"]}
+        if misfits:
+            class_name = type(base).__name__
+            raise ArgumentError(f"the adapter cannot be merged: its base is no {class_name}, by {min(misfits)}")
         adapted = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
         _untie_if_adapted(base)
         adapted.merge_and_unload(safe_merge=True).save_pretrained(merged, max_shard_size=max(1, int(file_bytes)))
@@ -64,9 +77,10 @@ def merge_adapter(folder: Path, file_bytes: float) -> None:
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """Or else what is added to the head would change the embedding too."""
+    """Untie the head from the embedding if either has an adapter, which merging would otherwise add to both."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
-    if (embedding, head) != layers and head is not None and head.weight is embedding.weight:
+    is_adapted = (embedding, head) != layers
+    if is_adapted and head is not None and head.weight is embedding.weight:
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False

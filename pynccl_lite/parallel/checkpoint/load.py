@@ -1,125 +1,174 @@
-"""Loading: every rank verifies what it needs, all agree, and only then is anything written."""
+"""`load_checkpoint`: every rank verifies what it needs, all agree, and only then is anything written."""
 
 import os
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import ArgumentError, CheckpointError
-from .files import Reader, locked
-from .holdings import Holdings
-from .schema import Stored, without_pairs
+from .files import CheckpointReader, locked
+from .local_state import CheckpointGroup, LocalState
+from .schema import ParameterState, StoredTensor, without_pairs
 
-# How an optimizer computes, which is for the machine that loads it to say.
-_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
-_MOST_SHOWN = 6
+# These options say how an optimizer computes, which is for the machine that loads it to decide.
+_IMPLEMENTATION_OPTIONS = ("fused", "foreach", "capturable", "differentiable")
+_MAX_SHOWN = 6
+
+
+class _VerifiedLoad(NamedTuple):
+    """All that a rank will write into its model and optimizer."""
+
+    reader: CheckpointReader
+    copy_functions: dict[Tensor, Callable[[Tensor], Tensor]]  # by parameter or buffer
+    optimizer_state: dict[str, Any] | None  # for `load_state_dict`
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> Any:
-    """Load into a model on any mesh, or into a plain one, and return the checkpoint's `extra`. Every rank calls it.
+    """Load a checkpoint in place, whatever world size, stage and mesh it was saved at. Every rank calls it.
 
-    If a file is damaged or does not fit, all ranks raise, and neither model nor optimizer has changed.
+    An error is raised on all ranks. If a file is damaged or does not fit, neither model nor optimizer has changed.
+
+    Args:
+        path: The folder that `save_checkpoint` wrote.
+        model: A model that is sharded, tensor-parallel, both or neither, with the saved names and full shapes.
+        optimizer: An optimizer of the saved class and with the saved groups, or None to load the model alone.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        CheckpointError: A file is missing, cut or altered, or the ranks have read different checkpoints.
+        ArgumentError: The model or the optimizer does not fit the checkpoint, or the mesh has pipeline stages.
     """
-    own = Holdings(model, "load_checkpoint")
-
-    def verify() -> tuple[Reader, dict[Tensor, Callable[[Tensor], Tensor]], dict[str, Any] | None]:
-        own.survey(path, optimizer)
-        with locked(own.folder, writing=False):  # what is open then outlives a later save
-            reader = Reader(own.folder)
-            reader.require_files(list(reader.manifest.files)[own.rank :: own.world_size])
-            names = _saved_names(own, reader)
-            copies = {x: reader.part(reader.manifest.tensors[name], own.place_of(x)) for x, name in names.items()}
-            return reader, copies, _optimizer_state(optimizer, own, reader, names) if optimizer else None
-
-    reader, copies, state = own.together(verify)
-    if len(set(map(str, own.everyones(sorted(reader.manifest.files)[:1])))) > 1:
+    group = CheckpointGroup(model, "load_checkpoint")
+    verified = group.run_on_all(lambda: _verify(group, path, model, optimizer))
+    manifest = verified.reader.manifest
+    first_files = group.all_gather(sorted(manifest.files)[:1])  # each save gives its files a new random token
+    if any(each != first_files[0] for each in first_files):
         raise CheckpointError("load_checkpoint: the ranks have read different checkpoints")
-
-    def write() -> None:
-        if own.engine:
-            own.engine.weights.invalidate(frozen_too=True)
-        if optimizer and state:
-            _load_state(optimizer, state, own)
-        with torch.no_grad():
-            for x, copy_into in copies.items():
-                copy_into(x)
-
-    own.together(write)  # also so that no rank saves over files that another is reading
-    return without_pairs(reader.manifest.extra)
+    # The ranks wait for each other here too, so that none saves over files that another is still reading.
+    group.run_on_all(lambda: _write(group, verified, optimizer))
+    return without_pairs(manifest.extra)
 
 
-def _load_state(optimizer: Optimizer, state: dict[str, Any], own: Holdings) -> None:
-    """Only the optimizer knows which entries it needs, and it looks after it has taken them."""
-    before = optimizer.state, optimizer.param_groups
+def _verify(group: CheckpointGroup, path: object, model: nn.Module, optimizer: Optimizer | None) -> _VerifiedLoad:
+    local = LocalState(group, path, model, optimizer)
+    with locked(local.folder, writing=False):
+        reader = CheckpointReader(local.folder)
+        # Between them the ranks open every file, even one that none of them needs.
+        reader.open_files(list(reader.manifest.files)[group.rank :: group.world_size])
+        saved_names = _match_names(local, reader)
+        copy_functions = {
+            x: reader.verify_shard(reader.manifest.tensors[name], local.shard_spec(x))
+            for x, name in saved_names.items()
+        }
+        optimizer_state = _read_optimizer_state(optimizer, local, reader, saved_names) if optimizer else None
+    return _VerifiedLoad(reader, copy_functions, optimizer_state)
+
+
+def _write(group: CheckpointGroup, verified: _VerifiedLoad, optimizer: Optimizer | None) -> None:
+    if group.engine:
+        group.engine.unsharder.invalidate(frozen_too=True)
+    if optimizer and verified.optimizer_state:
+        _load_optimizer_state(optimizer, verified.optimizer_state, verified.reader.folder)
+    with torch.no_grad():
+        for x, copy_into in verified.copy_functions.items():
+            copy_into(x)
+
+
+def _load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], folder: Path) -> None:
+    """Only the optimizer knows which entries it needs. It looks only after it has taken them, so that is undone."""
+    old_state, old_groups = optimizer.state, optimizer.param_groups
     try:
         optimizer.load_state_dict(state)
     except (KeyError, TypeError, ValueError) as error:
-        optimizer.state, optimizer.param_groups = before
-        name = type(optimizer).__name__
-        raise CheckpointError(f"{name} cannot use its state in {own.folder}: {error!r}") from None
+        optimizer.state, optimizer.param_groups = old_state, old_groups
+        raise CheckpointError(f"{type(optimizer).__name__} cannot use its state in {folder}: {error!r}") from None
 
 
-def _saved_names(own: Holdings, reader: Reader) -> dict[Tensor, str]:
+def _match_names(local: LocalState, reader: CheckpointReader) -> dict[Tensor, str]:
+    """The name under which each of the model's tensors is stored. Raise unless the two sets of tensors fit."""
     tensors, aliases = reader.manifest.tensors, reader.manifest.aliases
-    found, problems = {}, []
-    for x, names in own.names.items():
-        saved = sorted({aliases.get(name, name) for name in names} & tensors.keys())
-        if not saved:
+    saved_names = {}
+    problems = []
+    for x, names in local.names.items():
+        matches = sorted({aliases.get(name, name) for name in names} & tensors.keys())
+        shape = local.shard_spec(x).full_shape
+        if not matches:
             problems.append(f"{names[0]} is not in it")
-        elif len(saved) > 1:
-            problems.append(f"{' and '.join(saved)} are tied in the model, and not in it")
-        elif problem := _misfit(tensors[saved[0]], own.place_of(x).shape, x.dtype):
-            problems.append(f"{names[0]} {problem}")
+        elif len(matches) > 1:
+            problems.append(f"{' and '.join(matches)} are tied in the model, and not in it")
+        elif _fits(tensors[matches[0]], shape, x.dtype):
+            saved_names[x] = matches[0]
         else:
-            found[x] = saved[0]
-    known = {aliases.get(name, name) for names in own.names.values() for name in names}
-    problems += [f"{name} is not in the model" for name in tensors if name not in known]
+            stored = tensors[matches[0]]
+            problems.append(
+                f"{names[0]} is {shape} of {x.dtype}, and in it {tuple(stored.shape)} of {stored.torch_dtype}"
+            )
+    in_model = {aliases.get(name, name) for names in local.names.values() for name in names}
+    problems += [f"{name} is not in the model" for name in tensors if name not in in_model]
     if problems:
-        more = [f"and {len(problems) - _MOST_SHOWN} more"] * (len(problems) > _MOST_SHOWN)
-        raise ArgumentError(f"{own.folder} does not fit the model: {'; '.join(problems[:_MOST_SHOWN] + more)}")
-    return found
+        shown = problems[:_MAX_SHOWN]
+        if len(problems) > _MAX_SHOWN:
+            shown.append(f"and {len(problems) - _MAX_SHOWN} more")
+        raise ArgumentError(f"{local.folder} does not fit the model: {'; '.join(shown)}")
+    return saved_names
 
 
-def _misfit(stored: Stored, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+def _fits(stored: StoredTensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     castable = dtype == stored.torch_dtype or (dtype.is_floating_point and stored.torch_dtype.is_floating_point)
-    if tuple(stored.shape) == shape and castable:
-        return ""
-    return f"is {shape} of {dtype}, and in it {tuple(stored.shape)} of {stored.torch_dtype}"
+    return castable and tuple(stored.shape) == shape
 
 
-def _optimizer_state(optimizer: Optimizer, own: Holdings, reader: Reader, names: dict[Tensor, str]) -> dict[str, Any]:
-    """For `load_state_dict`, which numbers the parameters."""
-    if (saved := reader.manifest.optimizer) is None:
-        raise ArgumentError(f"{own.folder} was saved without an optimizer; load it without one")
+def _read_optimizer_state(
+    optimizer: Optimizer, local: LocalState, reader: CheckpointReader, saved_names: dict[Tensor, str]
+) -> dict[str, Any]:
+    """This rank's part of the saved state, in the form of `optimizer.state_dict()`, which numbers the parameters."""
+    saved = reader.manifest.optimizer
+    if saved is None:
+        raise ArgumentError(f"{local.folder} was saved without an optimizer; load it without one")
     if saved.kind != type(optimizer).__name__:
         raise ArgumentError(
-            f"{own.folder} has the state of {saved.kind}, and the optimizer is {type(optimizer).__name__}"
+            f"{local.folder} has the state of {saved.kind}, and the optimizer is {type(optimizer).__name__}"
         )
     groups = optimizer.param_groups
-    if [{names[x] for x in group["params"]} for group in groups] != [set(group.parameters) for group in saved.groups]:
-        counts = [len(group["params"]) for group in groups], [len(group.parameters) for group in saved.groups]
-        raise ArgumentError(f"the optimizer has groups of {counts[0]} parameters, and {own.folder} others: {counts[1]}")
-    result: dict[str, Any] = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}
-    for group, numbered, saved_group in zip(groups, result["param_groups"], saved.groups, strict=True):
+    names_by_group = [{saved_names[x] for x in group["params"]} for group in groups]
+    if names_by_group != [set(group.parameters) for group in saved.groups]:
+        sizes = [len(group["params"]) for group in groups]
+        saved_sizes = [len(group.parameters) for group in saved.groups]
+        raise ArgumentError(f"the optimizer has groups of {sizes} parameters, and {local.folder} others: {saved_sizes}")
+
+    numbered_groups = optimizer.state_dict()["param_groups"]
+    states = {}
+    for group, numbered_group, saved_group in zip(groups, numbered_groups, saved.groups, strict=True):
         for key, value in saved_group.options.items():
-            if key not in (*_IMPLEMENTATION, "params"):
-                numbered[key] = _like(group.get(key), without_pairs(value))
-        for x, number in zip(group["params"], numbered["params"], strict=True):
-            if state := saved.state.get(names[x]):
-                values = {key: without_pairs(value) for key, value in state.plain.items()}
-                values |= {key: reader.whole(stored) for key, stored in state.whole.items()}
-                for key, stored in state.elementwise.items():
-                    target = torch.empty(x.shape, dtype=stored.torch_dtype, device=x.device)
-                    values[key] = reader.part(stored, own.place_of(x))(target)
-                result["state"][number] = values
-    return result
+            if key not in (*_IMPLEMENTATION_OPTIONS, "params"):
+                numbered_group[key] = _with_type_of(group.get(key), without_pairs(value))
+        for x, number in zip(group["params"], numbered_group["params"], strict=True):
+            state = saved.state.get(saved_names[x])
+            if state:
+                states[number] = _read_parameter_state(state, x, local, reader)
+    return {"state": states, "param_groups": numbered_groups}
 
 
-def _like(present: object, value: Any) -> object:
-    """JSON has neither tuples nor tensors."""
-    if isinstance(present, tuple) and isinstance(value, list) and len(present) == len(value):
-        return tuple(map(_like, present, value))
-    return torch.full_like(present, value) if isinstance(present, Tensor) else value
+def _read_parameter_state(
+    state: ParameterState, parameter: Tensor, local: LocalState, reader: CheckpointReader
+) -> dict[str, Any]:
+    values = {key: without_pairs(value) for key, value in state.plain.items()}
+    values |= {key: reader.read_full(stored) for key, stored in state.whole.items()}
+    for key, stored in state.elementwise.items():
+        target = torch.empty(parameter.shape, dtype=stored.torch_dtype, device=parameter.device)
+        copy_into = reader.verify_shard(stored, local.shard_spec(parameter))
+        values[key] = copy_into(target)
+    return values
+
+
+def _with_type_of(current: object, saved: Any) -> object:
+    """JSON has neither tuples nor tensors, so a saved option becomes one where the optimizer has one now."""
+    if isinstance(current, tuple) and isinstance(saved, list) and len(current) == len(saved):
+        return tuple(map(_with_type_of, current, saved))
+    return torch.full_like(current, saved) if isinstance(current, Tensor) else saved

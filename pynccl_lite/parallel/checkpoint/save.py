@@ -1,4 +1,4 @@
-"""Saving: new files beside the old, and then the manifest, in one rename."""
+"""`save_checkpoint`: new data files are written beside the old ones, and then one rename replaces the manifest."""
 
 import json
 import os
@@ -7,149 +7,192 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import ArgumentError, CheckpointError
 from ..sharding.layout import Place
-from .files import checksums, flush, locked, write_tensors
-from .holdings import Holdings
+from .files import checksums, fsync, locked, write_tensors
 from .hugging_face import configs_of
+from .local_state import CheckpointGroup, LocalState
 from .schema import DATA_FILE, FORMAT, NAME, Manifest, with_pairs
 
-# Of torch's optimizers. On a scalar parameter their shape does not tell them from the moments.
-_COUNTERS = {"step", "mu_product", "eta", "mu"}
+# The scalar state of torch's optimizers. For a scalar parameter, its shape does not tell it from the moments.
+_SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 
 
 def save_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, extra: object = None
 ) -> None:
-    """Save to a folder that all ranks see. Every rank calls it; the JSON value `extra` is rank 0's.
+    """Save each rank's shards to one folder. Every rank calls it, and an error is raised on all.
 
-    A checkpoint that is there already stays whole until the new one is.
+    A checkpoint that is in the folder already stays complete until the new one is.
+
+    Args:
+        path: A folder that all ranks see. It is made if it is missing.
+        model: A model that is sharded, tensor-parallel, both or neither.
+        optimizer: Its optimizer, or None to save the model alone.
+        extra: Any JSON value, which `load_checkpoint` returns. Rank 0's is saved.
+
+    Raises:
+        CheckpointError: A file cannot be written, or rank 0 does not see another rank's.
+        ArgumentError: Something cannot be saved, the ranks' paths differ, the folder has another program's
+            manifest.json, or the mesh has pipeline stages.
     """
-    own = Holdings(model, "save_checkpoint")
-    own.together(lambda: own.survey(path, optimizer))
-    token, first_path = own.everyones([secrets.token_hex(8), os.path.abspath(path)])[0]
-    writer = _Writer(own, f"rank{own.rank}-{token}.safetensors")
+    group = CheckpointGroup(model, "save_checkpoint")
+    local = group.run_on_all(lambda: LocalState(group, path, model, optimizer))
+    token, first_path = group.all_gather([secrets.token_hex(8), os.path.abspath(path)])[0]
+    writer = _RankFileWriter(local, f"rank{group.rank}-{token}.safetensors")
 
-    def prepare() -> dict[str, Any]:
+    def describe() -> dict[str, Any]:
         if os.path.abspath(path) != first_path:
             raise ArgumentError(
                 f"the path is {os.path.abspath(path)}, and on rank 0 {first_path}; expected one for all"
             )
         return {
-            "tensors": {names[0]: writer.add(names[0], x, own.place_of(x)) for x, names in own.names.items()},
-            "aliases": {alias: names[0] for names in own.names.values() for alias in names[1:]},
-            "optimizer": optimizer and _describe(optimizer, own, writer),
+            "tensors": {names[0]: writer.add(names[0], x, local.shard_spec(x)) for x, names in local.names.items()},
+            "aliases": {alias: names[0] for names in local.names.values() for alias in names[1:]},
+            "optimizer": _describe_optimizer(optimizer, local, writer) if optimizer else None,
             "configs": configs_of(model),
             "extra": _as_json(extra, "extra"),
         }
 
-    def claim() -> None:
-        own.folder.mkdir(parents=True, exist_ok=True)
-        if own.rank == 0:
-            stack.enter_context(locked(own.folder, writing=True))
-            _require_ours(own.folder / NAME)
+    def lock_folder() -> None:
+        local.folder.mkdir(parents=True, exist_ok=True)
+        if group.rank == 0:
+            lock.enter_context(locked(local.folder, writing=True))
+            _require_no_foreign_manifest(local.folder / NAME)
 
-    content = own.together(prepare)
-    with ExitStack() as stack:
-        own.together(claim)
+    def commit() -> None:
+        if group.rank == 0:
+            _commit(local.folder, content, written_by_rank)
+
+    content = group.run_on_all(describe)
+    with ExitStack() as lock:
+        group.run_on_all(lock_folder)
         try:
-            reports = own.everyones(own.together(writer.write))
+            written_by_rank = group.all_gather(group.run_on_all(writer.write))
         except CheckpointError:  # a full disk, most likely
             with suppress(OSError):
-                (own.folder / writer.name).unlink()
+                (local.folder / writer.file_name).unlink()
             raise
-        own.together(lambda: None if own.rank else _commit(own.folder, content, reports))
+        group.run_on_all(commit)
 
 
-def _require_ours(path: Path) -> None:
+def _require_no_foreign_manifest(path: Path) -> None:
     if path.exists():
         with path.open("rb") as file:
             if FORMAT.encode() not in file.read(4096):
                 raise ArgumentError(f"{path} is not a checkpoint's, and would be overwritten; choose another folder")
 
 
-def _as_json(value: object, name: str) -> Any:
+def _as_json(value: object, description: str) -> Any:
     try:
         return json.loads(json.dumps(with_pairs(value)))
     except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(f"{name} cannot be written as JSON: {error}") from None
+        raise ArgumentError(f"{description} cannot be written as JSON: {error}") from None
 
 
-class _Writer:
-    """Of one rank's file."""
+class _RankFileWriter:
+    """Collects the tensors that this rank must save, and then writes them to its file."""
 
-    def __init__(self, own: Holdings, name: str) -> None:
-        self._own, self.name = own, name
+    def __init__(self, local: LocalState, file_name: str) -> None:
+        self._local = local
+        self.file_name = file_name
         self._tensors: dict[str, Tensor] = {}
         self._chunks: dict[str, dict[str, Any]] = {}
 
-    def add(self, key: str, x: Tensor, place: Place, *, cut: bool | None = None) -> dict[str, Any]:
-        """One of the ranks that hold the same values writes them. The chunks stand as their key until all are known."""
-        layout = self._own.layout
-        cut = x in layout.places if cut is None else cut
-        replicas = [layout.replicate, None if cut else layout.shard]
-        if x.numel() and layout.counts(place) and not any(comm and comm.rank for comm in replicas):
+    def add(self, key: str, x: Tensor, spec: Place, *, elementwise_state: bool = False) -> dict[str, Any]:
+        """Add a tensor, unless another rank saves the same values.
+
+        Args:
+            key: Its name in the file.
+            x: This rank's shard of it.
+            spec: Where that lies in the full tensor.
+            elementwise_state: Whether it is optimizer state that is sharded as its parameter is.
+
+        Returns:
+            Its entry in the manifest. "chunks" holds only the key, until `_commit` has every rank's chunk.
+        """
+        layout = self._local.layout
+        # Of the ranks along these axes, which hold the same values, the first one saves them.
+        replica_comms = [layout.replicate]
+        if not (elementwise_state or x in layout.shard_specs):
+            replica_comms.append(layout.shard)
+        is_first_replica = all(comm is None or comm.rank == 0 for comm in replica_comms)
+        if x.numel() and is_first_replica and layout.is_tp_owner(spec):
             self._tensors[key] = x
-            share = {"dim": place.share.dim, "ranges": place.share.ranges} if place.share else {}
-            self._chunks[key] = {"file": self.name, "key": key, **share, "start": place.start, "stop": place.stop}
-        return {"dtype": str(x.dtype).removeprefix("torch."), "shape": place.shape, "chunks": key}
+            tp_fields = {"dim": spec.tp_shard.dim, "ranges": spec.tp_shard.ranges} if spec.tp_shard else {}
+            self._chunks[key] = {
+                "file": self.file_name,
+                "key": key,
+                **tp_fields,
+                "start": spec.start,
+                "stop": spec.stop,
+            }
+        return {"dtype": str(x.dtype).removeprefix("torch."), "shape": spec.full_shape, "chunks": key}
 
     def write(self) -> dict[str, Any]:
-        path = self._own.folder / self.name
+        """Write the file, if there is anything for it. Return its size and its chunks, for the manifest."""
         if not self._tensors:
             return {"files": {}, "chunks": {}}
+        path = self._local.folder / self.file_name
         flats = {key: x.detach().reshape(-1).to("cpu", copy=True) for key, x in self._tensors.items()}
         write_tensors(path, flats)
         chunks = {key: self._chunks[key] | {"crc32": checksums(flat)} for key, flat in flats.items()}
-        return {"files": {self.name: path.stat().st_size}, "chunks": chunks}
+        return {"files": {self.file_name: path.stat().st_size}, "chunks": chunks}
 
 
-def _describe(optimizer: Optimizer, own: Holdings, writer: _Writer) -> dict[str, Any]:
+def _describe_optimizer(optimizer: Optimizer, local: LocalState, writer: _RankFileWriter) -> dict[str, Any]:
+    """The optimizer's entry in the manifest. Its tensors are added to the writer."""
     groups = []
     states: dict[str, dict[str, dict[str, Any]]] = {}
     for group in optimizer.param_groups:
-        options = {key: _number(value) for key, value in group.items() if key not in ("params", "param_names")}
-        names = [own.names[parameter][0] for parameter in group["params"]]
+        options = {key: _without_tensors(value) for key, value in group.items() if key not in ("params", "param_names")}
+        names = [local.names[parameter][0] for parameter in group["params"]]
         groups.append({"parameters": names, "options": _as_json(options, "an option of the optimizer")})
         for name, parameter in zip(names, group["params"], strict=True):
+            spec = local.shard_spec(parameter)
             for key, x in optimizer.state.get(parameter, {}).items():
                 state = states.setdefault(name, {"elementwise": {}, "whole": {}, "plain": {}})
                 if not isinstance(x, Tensor):
                     state["plain"][key] = _as_json(x, f"the optimizer's {key} of {name}")
-                elif x.shape == parameter.shape and (x.ndim or key not in _COUNTERS):
-                    state["elementwise"][key] = writer.add(f"{name}/{key}", x, own.place_of(parameter), cut=True)
-                elif x.ndim and (own.layout.shard or own.place_of(parameter).share):
+                elif x.shape == parameter.shape and (x.ndim or key not in _SCALAR_STATE):
+                    state["elementwise"][key] = writer.add(f"{name}/{key}", x, spec, elementwise_state=True)
+                elif x.ndim and (local.layout.shard or spec.tp_shard):
                     raise ArgumentError(f"the optimizer's {key} of {name} is neither a scalar nor one for each element")
                 else:
                     state["whole"][key] = writer.add(f"{name}/{key}", x, Place.of(x))
     return {"kind": type(optimizer).__name__, "groups": groups, "state": states}
 
 
-def _number(value: object) -> object:
-    if isinstance(value, tuple):
-        return [_number(each) for each in value]
-    return value.item() if isinstance(value, torch.Tensor) else value
+def _without_tensors(option: object) -> object:
+    """An option such as `lr` or `betas` may be made of scalar tensors, which are saved as numbers."""
+    if isinstance(option, tuple):
+        return [_without_tensors(item) for item in option]
+    return option.item() if isinstance(option, Tensor) else option
 
 
-def _commit(folder: Path, content: dict[str, Any], reports: list[dict[str, Any]]) -> None:
-    files = {name: size for report in reports for name, size in report["files"].items()}
-    if unseen := [name for name in files if not (folder / name).exists()]:
-        raise CheckpointError(f"rank 0 does not see {folder / unseen[0]}; the folder must be on a shared file system")
-    states = content["optimizer"]["state"].values() if content["optimizer"] else ()
-    for group in (content["tensors"], *(state[kind] for state in states for kind in ("elementwise", "whole"))):
-        for stored in group.values():
-            key = stored["chunks"]
-            stored["chunks"] = [report["chunks"][key] for report in reports if key in report["chunks"]]
-    draft = folder / f"{NAME}.new"
-    draft.write_text(Manifest(files=files, **content).spelt())
-    flush(draft)
-    flush(folder)  # the files' names, before a manifest names them
-    draft.replace(folder / NAME)
-    flush(folder)
+def _commit(folder: Path, content: dict[str, Any], written_by_rank: list[dict[str, Any]]) -> None:
+    """On rank 0: complete the manifest, put it in place, and remove the data files of earlier saves."""
+    files = {name: size for written in written_by_rank for name, size in written["files"].items()}
+    for name in files:
+        if not (folder / name).exists():
+            raise CheckpointError(f"rank 0 does not see {folder / name}; the folder must be on a shared file system")
+    entries = list(content["tensors"].values())
+    if content["optimizer"]:
+        for state in content["optimizer"]["state"].values():
+            entries += [*state["elementwise"].values(), *state["whole"].values()]
+    for entry in entries:
+        key = entry["chunks"]
+        entry["chunks"] = [written["chunks"][key] for written in written_by_rank if key in written["chunks"]]
+
+    temporary = folder / f"{NAME}.new"
+    temporary.write_text(Manifest(files=files, **content).to_json())
+    fsync(temporary)
+    fsync(folder)  # the data files' names must be on the disk before a manifest refers to them
+    temporary.replace(folder / NAME)
+    fsync(folder)
     for path in folder.iterdir():
         if DATA_FILE.fullmatch(path.name) and path.name not in files:
             path.unlink()

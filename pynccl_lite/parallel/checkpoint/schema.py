@@ -15,15 +15,16 @@ from ..sharding.layout import Place
 from ..tp_shard import TPShard
 
 NAME = "manifest.json"
-FORMAT, VERSION = "pynccl_lite checkpoint", 1
-BLOCK = 1 << 20  # bytes under one checksum
+FORMAT = "pynccl_lite checkpoint"
+VERSION = 1
+BLOCK_BYTES = 1 << 20  # each block has a checksum of its own
 DATA_FILE = re.compile(r"rank\d+-[0-9a-f]{16}\.safetensors")
 _PAIRS = "$pairs"
 
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 
 
-def _paired(value: Any) -> Any:
+def _check_pairs(value: Any) -> Any:
     try:
         without_pairs(value)
     except (TypeError, ValueError, RecursionError):
@@ -31,15 +32,17 @@ def _paired(value: Any) -> Any:
     return value
 
 
-Paired = Annotated[Any, AfterValidator(_paired)]  # as `with_pairs` makes it
+JsonWithPairs = Annotated[Any, AfterValidator(_check_pairs)]  # as `with_pairs` makes it
 
 
-class _Record(BaseModel):
+class _StrictModel(BaseModel):
+    """A part of the manifest, in which an unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid")
 
 
-class Chunk(_Record):
-    """A `Place`, and where its elements are stored."""
+class Chunk(_StrictModel):
+    """One rank's shard of a tensor: where it is stored, and where it lies in the full tensor."""
 
     file: str
     key: Annotated[str, Field(min_length=1)]  # a constraint makes pydantic refuse what UTF-8 cannot spell
@@ -49,26 +52,29 @@ class Chunk(_Record):
     stop: Count
     crc32: Annotated[str, Field(pattern="^[0-9a-f]*$")]  # eight digits for each block
 
-    def place(self, shape: list[int]) -> Place:
-        share = None if self.dim is None else TPShard(tuple(shape), self.dim, tuple(self.ranges))
-        return Place(tuple(shape), share, self.start, self.stop)
+    def shard_spec(self, full_shape: list[int]) -> Place:
+        """Where the chunk lies in a tensor of this shape."""
+        tp_shard = None if self.dim is None else TPShard(tuple(full_shape), self.dim, tuple(self.ranges))
+        return Place(tuple(full_shape), tp_shard, self.start, self.stop)
 
 
-class Stored(_Record):
+class StoredTensor(_StrictModel):
+    """A full tensor, and the chunks that together hold its elements."""
+
     dtype: str
     shape: Annotated[list[Count], Field(max_length=64)]
     chunks: list[Chunk]
 
     @field_validator("dtype")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_dtype(cls, name: str) -> str:
         if not isinstance(vars(torch).get(name), torch.dtype):
             raise ValueError(f"{name!r} is no dtype")
         return name
 
     @model_validator(mode="after")
-    def _complete(self) -> "Stored":
-        if math.prod(filter(None, self.shape)) >= 2**63:
+    def _check_chunks(self) -> "StoredTensor":
+        if math.prod(size for size in self.shape if size) >= 2**63:  # torch refuses that even for an empty tensor
             raise ValueError(f"no tensor can have the shape {self.shape}")
         for chunk in self.chunks:
             local = list(self.shape)
@@ -78,64 +84,79 @@ class Stored(_Record):
                 local[chunk.dim] = sum(high - low for low, high in chunk.ranges)
             if not chunk.start < chunk.stop <= math.prod(local):
                 raise ValueError("a chunk lies outside the tensor")
-        if (count := sum(chunk.stop - chunk.start for chunk in self.chunks)) != math.prod(self.shape):
+        count = sum(chunk.stop - chunk.start for chunk in self.chunks)
+        if count != math.prod(self.shape):
             raise ValueError(f"the chunks have {count} elements, expected {math.prod(self.shape)}")
         return self
 
     @property
     def torch_dtype(self) -> torch.dtype:
+        """The dtype that `dtype` names."""
         return getattr(torch, self.dtype)  # type: ignore[no-any-return]
 
 
-class State(_Record):
-    """An optimizer's, for one parameter."""
+class ParameterState(_StrictModel):
+    """An optimizer's state for one parameter."""
 
-    elementwise: dict[str, Stored] = {}  # of the parameter's shape
-    whole: dict[str, Stored] = {}  # other tensors, such as the step count
-    plain: dict[str, Paired] = {}
+    elementwise: dict[str, StoredTensor] = {}  # of the parameter's shape
+    whole: dict[str, StoredTensor] = {}  # other tensors, such as the step count
+    plain: dict[str, JsonWithPairs] = {}  # what is no tensor
 
 
-class Group(_Record):
+class ParameterGroup(_StrictModel):
+    """One of an optimizer's `param_groups`, with its parameters by name."""
+
     parameters: list[str]
-    options: dict[str, Paired]
+    options: dict[str, JsonWithPairs]
 
 
-class SavedOptimizer(_Record):
-    kind: str
-    groups: list[Group]
-    state: dict[str, State]
+class SavedOptimizer(_StrictModel):
+    """An optimizer's options and state."""
+
+    kind: str  # the name of its class
+    groups: list[ParameterGroup]
+    state: dict[str, ParameterState]
 
 
-class Manifest(_Record):
+class Manifest(_StrictModel):
+    """All that manifest.json holds, apart from its format, version and checksum."""
+
     files: dict[str, Count]  # their sizes
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     aliases: dict[str, str]  # further names of tied tensors
     optimizer: SavedOptimizer | None
     configs: dict[str, dict[str, Any]]  # a Hugging Face model's "model", "generation" and "adapter"
-    extra: Paired
+    extra: JsonWithPairs
 
     @model_validator(mode="after")
-    def _closed(self) -> "Manifest":
-        states = self.optimizer.state.values() if self.optimizer else ()
-        stored = [*self.tensors.values(), *(x for own in states for x in (own.elementwise | own.whole).values())]
-        for name in (*self.files, *(chunk.file for each in stored for chunk in each.chunks)):
+    def _check_references(self) -> "Manifest":
+        states = self.optimizer.state if self.optimizer else {}
+        all_tensors = list(self.tensors.values())
+        for state in states.values():
+            all_tensors += (state.elementwise | state.whole).values()
+        for name in (*self.files, *(chunk.file for stored in all_tensors for chunk in stored.chunks)):
             if not (DATA_FILE.fullmatch(name) and name in self.files):
                 raise ValueError(f"it names the file {name!r}, expected one of its own, in its own folder")
-        if lost := set(self.aliases.values()) - self.tensors.keys():
-            raise ValueError(f"an alias is of {min(lost)!r}, which is not among the tensors")
-        for name, state in self.optimizer.state.items() if self.optimizer else ():
+        missing = set(self.aliases.values()) - self.tensors.keys()
+        if missing:
+            raise ValueError(f"an alias is of {min(missing)!r}, which is not among the tensors")
+        for name, state in states.items():
             tensor = self.tensors.get(name)
             if tensor is None or any(each.shape != tensor.shape for each in state.elementwise.values()):
                 raise ValueError(f"the optimizer's state for {name!r} fits no tensor of that name")
         return self
 
-    def spelt(self) -> str:
+    def to_json(self) -> str:
+        """The text of manifest.json."""
         content = self.model_dump(exclude_defaults=True)
         return json.dumps({"format": FORMAT, "version": VERSION, "sha256": _digest(content), **content}) + "\n"
 
 
 def with_pairs(value: Any) -> Any:
-    """JSON would turn other keys into strings, such as the milestones of a `MultiStepLR`."""
+    """Turn each dict with keys that are not strings into `{"$pairs": [[key, value], ...]}`.
+
+    JSON would make strings of those keys, such as the milestones of a `MultiStepLR`.
+    """
     if isinstance(value, list | tuple):
         return [with_pairs(each) for each in value]
     if not isinstance(value, dict):
@@ -147,8 +168,10 @@ def with_pairs(value: Any) -> Any:
 
 
 def without_pairs(value: Any) -> Any:
+    """Undo `with_pairs`."""
     if isinstance(value, dict):
-        return {key: without_pairs(each) for key, each in value.get(_PAIRS, value.items())}
+        items = value.get(_PAIRS, value.items())
+        return {key: without_pairs(each) for key, each in items}
     return [without_pairs(each) for each in value] if isinstance(value, list) else value
 
 
@@ -157,6 +180,7 @@ def _digest(content: object) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and check the manifest in a folder. If it is missing, cut or altered, raise a CheckpointError."""
     path = folder / NAME
     if not path.is_file():
         why = "no save to that folder has finished" if folder.is_dir() else f"{folder} is no folder"
@@ -169,7 +193,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise CheckpointError(f"{path} is cut or altered: it is not JSON ({error})") from None
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a {FORMAT}")
-    if (version := content.pop("version", None)) != VERSION:
+    version = content.pop("version", None)
+    if version != VERSION:
         raise CheckpointError(f"{path} has version {version!r}, expected {VERSION}; a later one needs a later release")
     digest = content.pop("sha256", None)
     try:

@@ -10,24 +10,27 @@ from .. import private_api
 from ..ops import current_stream
 from ..packing import as_copyable
 
-Names = list[tuple[nn.Module, str]]
+# Each as its module and its name there, because a module may replace the tensor.
+BufferNames = list[tuple[nn.Module, str]]
 
 
-def names_in(model: nn.Module) -> Names:
-    """By name, since a module may replace its buffers."""
+def all_buffers(model: nn.Module) -> BufferNames:
+    """The buffers of the model and of all modules in it."""
     return [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
 
 
-def saved_by(model: nn.Module) -> Names:
-    """Those that no `state_dict()` holds are constants or caches."""
-    return [each for each in names_in(model) if private_api.is_persistent(*each)]
+def persistent_buffers(model: nn.Module) -> BufferNames:
+    """The buffers that a `state_dict()` holds. The others are constants or caches."""
+    return [(module, name) for module, name in all_buffers(model) if private_api.is_persistent(module, name)]
 
 
-def take_first_ranks(names: Names, comm: Communicator) -> None:
+def broadcast_buffers(names: BufferNames, comm: Communicator) -> None:
+    """Give all ranks the first rank's values, in one broadcast for each dtype."""
     by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for module, name in names:
-        if (buffer := getattr(module, name)) is not None:
-            x = as_copyable(buffer.data)  # autograd may have saved it, and would object to a new version
+        buffer = getattr(module, name)
+        if buffer is not None:
+            x = as_copyable(buffer.data)  # autograd may have saved the buffer, and would object to a new version
             by_dtype[x.dtype].append(x)
     for tensors in by_dtype.values():
         flat = comm.broadcast(torch.cat([x.reshape(-1) for x in tensors]), stream=current_stream(comm))

@@ -1,4 +1,7 @@
-"""What happens as the forward and backward passes enter and leave each unit."""
+"""The hooks that run as the forward and backward passes enter and leave each unit.
+
+They take most of the host time of an eager ZeRO-3 step, so each further call here shows in its speed.
+"""
 
 import functools
 import itertools
@@ -10,205 +13,255 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import ArgumentError
 from .. import private_api
-from . import buffers
-from .lane import Lane
-from .layout import Layout, Place
+from .buffers import broadcast_buffers, persistent_buffers
+from .comm_stream import CommStream
+from .containers import tensors_in
+from .execution_order import ExecutionOrder
+from .layout import ModelLayout, Place
 from .reducer import Reducer
-from .residency import Resident, Transient
-from .settings import Axes, Settings
-from .tape import Tape, Unit, tensors_in
+from .settings import MeshComms, ShardSettings
+from .units import Unit
+from .unsharding import OnDemandUnsharder, Unsharder, UpfrontUnsharder
 
 
-class _Call(NamedTuple):
+class _ModuleCall(NamedTuple):
+    """A hooked module whose forward is running."""
+
     module: nn.Module
-    unit: Unit | None  # None if its weights were in place already
-    entered: int  # where the tape says so
+    unit: Unit | None  # None if its unsharded parameters were in place already
+    entry_index: int  # of its entry in the execution order
 
 
-def _cast(argument: Any, dtype: torch.dtype) -> Any:
-    """A container is copied only if it must be, since the model may write to it."""
+def _cast_floats(argument: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors in an argument. A container is copied only then: the model may write to it."""
     if any(x.is_floating_point() and x.dtype != dtype for x in tensors_in(argument)):
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, argument)
     return argument
 
 
-class Engine:
-    def __init__(self, model: nn.Module, units: list[Unit], settings: Settings, axes: Axes, lane: Lane) -> None:
-        self.model, self.units, self.settings, self.axes, self.lane = model, units, settings, axes, lane
+class ShardingEngine:
+    """The state of one sharded model, and its hooks.
+
+    Attributes:
+        units: The root unit first.
+        in_gathered: True inside `gathered`, where the hooks do nothing.
+        allows_sharded_state_dict: True while we take a `state_dict()` ourselves, and know that it has shards.
+        uses_fp16: Whether gradients may overflow, which all ranks must then learn of.
+    """
+
+    def __init__(
+        self, model: nn.Module, units: list[Unit], settings: ShardSettings, comms: MeshComms, comm_stream: CommStream
+    ) -> None:
+        self.model = model
+        self.units = units
+        self.settings = settings
+        self.comms = comms
+        self.comm_stream = comm_stream
         self.buckets = [bucket for unit in units for bucket in unit.buckets]
-        places: dict[Tensor, Place] = {
-            x: place for bucket in self.buckets for x, place in zip(bucket.parameters, bucket.places, strict=True)
-        }
-        self.layout = Layout(places, axes.world, axes.shard, axes.replicate, axes.tp, axes.pp)
-        self.ids = frozenset(map(id, places))
-        self.reducer = Reducer(self.buckets, settings, axes, lane)
-        self.weights = Transient() if settings.stage == 3 else Resident(self.buckets, settings.stage)
-        self.whole = False  # inside `gathered`
-        self.pieces_wanted = False  # by a `state_dict()` of our own
-        self._buffers = buffers.saved_by(model) if axes.dp.world_size > 1 else []
-        self.half = settings.param_dtype == torch.float16 or settings.reduce_dtype == torch.float16
-        self._calls: list[_Call] = []
-        self._tape, self._last = Tape(), units[0]  # of the forward pass
-        self._rewinding: list[Tape] = []
+        shard_specs: dict[Tensor, Place] = {}
+        for bucket in self.buckets:
+            shard_specs.update(zip(bucket.sharded_params, bucket.shard_specs, strict=True))
+        self.layout = ModelLayout(shard_specs, comms.world, comms.shard, comms.replicate, comms.tp, comms.pp)
+        self.parameter_ids = frozenset(map(id, shard_specs))
+        self.reducer = Reducer(self.buckets, settings, comms, comm_stream)
+        self.unsharder: Unsharder = (
+            OnDemandUnsharder() if settings.stage == 3 else UpfrontUnsharder(self.buckets, settings.stage)
+        )
+        self.in_gathered = False
+        self.allows_sharded_state_dict = False
+        self.uses_fp16 = torch.float16 in (settings.param_dtype, settings.reduce_dtype)
+        self._synced_buffers = persistent_buffers(model) if comms.dp.world_size > 1 else []
+        self._call_stack: list[_ModuleCall] = []
+        self._forward_order = ExecutionOrder()
+        self._last_entered = units[0]
+        self._backward_orders: list[ExecutionOrder] = []  # of the forward passes that backward is going through
+        # Until a forward pass has shown their order, the units are prefetched in the model's.
         for unit, following in itertools.pairwise(units):
-            unit.next = following
+            unit.next_in_forward = following
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a sharded model cannot be copied or pickled; use full_state_dict or save_checkpoint")
 
     # Forward
 
-    def before_root(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._calls and not private_api.in_backward():  # Ctrl-C runs no hooks
+    def root_pre_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """The model's own forward pre-hook, which also casts its inputs to `param_dtype`."""
+        if self._call_stack and not private_api.in_backward():  # Ctrl-C ended the last pass, and ran no hooks
             self.reset()
-        self.before(self.units[0], module, args)
-        if (dtype := self.settings.param_dtype) is None:
+        self.pre_forward(self.units[0], module, args)
+        dtype = self.settings.param_dtype
+        if dtype is None:
             return None
-        return tuple(_cast(each, dtype) for each in args), {key: _cast(each, dtype) for key, each in kwargs.items()}
+        cast_args = tuple(_cast_floats(value, dtype) for value in args)
+        return cast_args, {name: _cast_floats(value, dtype) for name, value in kwargs.items()}
 
-    def before(self, unit: Unit, module: nn.Module, args: Any) -> None:
-        if self.whole or (unit.users and (self._calls or private_api.in_backward())):
-            self._calls.append(_Call(module, None, 0))
+    def pre_forward(self, unit: Unit, module: nn.Module, args: Any) -> None:
+        """A unit's forward pre-hook: gather it, prefetch the next, and give its modules the unsharded parameters."""
+        if self.in_gathered or (unit.active_passes and (self._call_stack or private_api.in_backward())):
+            self._call_stack.append(_ModuleCall(module, None, 0))  # they have those already
             return
-        recomputing = private_api.in_backward()
+        recomputing = private_api.in_backward()  # for activation checkpointing
         with private_api.untracked():
-            if not any(call.unit for call in self._calls):
-                self._tape = Tape()
+            if not any(call.unit for call in self._call_stack):
+                self._forward_order = ExecutionOrder()
                 if not recomputing:
                     self._begin_forward()
-            if self._calls and not recomputing:
-                self._last.next = unit
-            self._last = unit
-            self.weights.acquire(unit, unit.next)
+            if self._call_stack and not recomputing:
+                self._last_entered.next_in_forward = unit
+            self._last_entered = unit
+            self.unsharder.unshard(unit, unit.next_in_forward)
             if not recomputing:
-                self.weights.prefetch(unit.next)
-        self._use(unit)
-        self._calls.append(_Call(module, unit, len(self._tape.events)))
-        self._tape.events.append((unit, False))
+                self.unsharder.prefetch(unit.next_in_forward)
+        self._enter_unit(unit)
+        entries = self._forward_order.entries
+        self._call_stack.append(_ModuleCall(module, unit, len(entries)))
+        entries.append((unit, False))
 
     def _begin_forward(self) -> None:
-        if self._rewinding:  # that pass failed
+        if self._backward_orders:  # the last backward pass failed
             self.reset()
         for bucket in self.buckets:
             bucket.require_unchanged()
-        self.reducer.forget_dropped()
-        self.weights.begin_forward()
+        self.reducer.free_dropped_gradients()
+        self.unsharder.begin_forward()
 
-    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        """It is called after an exception too, with None."""
-        if not self._calls or self._calls[-1].module is not module:
+    def post_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
+        """A unit's forward hook: put the sharded parameters back, and hook the outputs for the backward pass.
+
+        It is called after an exception too, with None for the output.
+        """
+        if not self._call_stack or self._call_stack[-1].module is not module:
             return None
-        _, unit, entered = self._calls.pop()
+        _, unit, entry_index = self._call_stack.pop()
         if unit is None:
             return None
-        self._stop_using(unit)
+        self._leave_unit(unit)
         tensors = [output] if isinstance(output, Tensor) else list(tensors_in(output))
-        if any(bucket.holds(x) for bucket in unit.buckets for x in tensors):
-            output = self._without_weights(unit, module, output)
+        if any(bucket.is_view_of_unsharded(x) for bucket in unit.buckets for x in tensors):
+            output = _clone_returned_weights(unit, module, output)
             tensors = list(tensors_in(output))
-        tape, kind = self._tape, self.lane.device.type
-        nodes = {x.grad_fn for y in tensors for x in (y, private_api.base_of(y)) if x is not None} - {None}
-        if torch.is_grad_enabled() and (nodes or any(bucket.kind.trainable for bucket in unit.buckets)):
-            # A view's node is dropped when it is written in place, so its base has the hook too.
+
+        order = self._forward_order
+        # A view's node is dropped when the view is written in place, so its base gets the hook too.
+        nodes = {x.grad_fn for tensor in tensors for x in (tensor, private_api.base_of(tensor)) if x is not None}
+        nodes -= {None}
+        if torch.is_grad_enabled() and (nodes or any(bucket.key.trainable for bucket in unit.buckets)):
             for node in nodes:
-                node.register_prehook(functools.partial(self._reached, tape, len(tape.events)))  # type: ignore[union-attr]
-            tape.events.append((unit, True))
-            self.half |= torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
-            if not unit.reshard and not private_api.in_backward():
-                self.weights.keep(unit)
-        elif entered == len(tape.events) - 1:
-            tape.events.pop()
-        if not (self._calls or private_api.in_backward()):
-            self._end_forward(bool(tape.events), failed=output is None)
+                node.register_prehook(functools.partial(self._pre_backward, order, len(order.entries)))  # type: ignore[union-attr]
+            order.entries.append((unit, True))
+            device_type = self.comm_stream.device.type
+            if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16:
+                self.uses_fp16 = True
+            if not unit.reshard_after_forward and not private_api.in_backward():
+                self.unsharder.keep_until_backward(unit)
+        elif entry_index == len(order.entries) - 1:
+            order.entries.pop()  # backward needs neither this unit nor any inside it
+        if not (self._call_stack or private_api.in_backward()):
+            self._end_forward(backward_follows=bool(order.entries), failed=output is None)
         return output
 
-    def _without_weights(self, unit: Unit, module: nn.Module, output: Any) -> Any:
-        def is_weight(x: Tensor) -> bool:
-            return any(bucket.holds(x) for bucket in unit.buckets)
-
-        output = tree_map_only(Tensor, lambda x: x.clone() if is_weight(x) else x, output)
-        if any(map(is_weight, tensors_in(output))):
-            raise ArgumentError(f"a {type(module).__name__} returns one of its weights, expected a clone() of it")
-        return output
-
-    def _end_forward(self, backward_follows: bool, *, failed: bool) -> None:
-        self._last.next = None
-        self.weights.end_forward(backward_follows)
+    def _end_forward(self, *, backward_follows: bool, failed: bool) -> None:
+        self._last_entered.next_in_forward = None
+        self.unsharder.end_forward(backward_follows)
         if self.settings.stage == 3 and not (backward_follows or failed):
-            self.lane.compare_trails()
+            self.comm_stream.compare_op_logs()
 
-    def _use(self, unit: Unit) -> None:
-        unit.users += 1
+    def _enter_unit(self, unit: Unit) -> None:
+        unit.active_passes += 1
         for bucket in unit.buckets:
-            bucket.install()
+            bucket.use_unsharded_params()
 
-    def _stop_using(self, unit: Unit) -> None:
-        unit.users -= 1
-        for bucket in () if unit.users else unit.buckets:
-            bucket.uninstall()
+    def _leave_unit(self, unit: Unit) -> None:
+        unit.active_passes -= 1
+        if not unit.active_passes:
+            for bucket in unit.buckets:
+                bucket.use_sharded_params()
 
     # Backward
 
-    def _reached(self, tape: Tape, event: int, grads: Any) -> None:
+    def _pre_backward(self, order: ExecutionOrder, exit_index: int, grads: Any) -> None:
+        """The hook on a unit's outputs. `exit_index` is that of the entry where the forward pass left the unit."""
         if torch.is_grad_enabled():
             raise ArgumentError("a sharded model has no second derivatives, so backward cannot have create_graph=True")
-        if self.whole:
+        if self.in_gathered:
             raise ArgumentError("backward cannot be inside gathered()")
-        if tape not in self._rewinding:
-            tape.cursor = len(tape.events)
-            self._rewinding.append(tape)
-            private_api.after_backward(functools.partial(self._finish, tape))
+        if order not in self._backward_orders:
+            order.cursor = len(order.entries)
+            self._backward_orders.append(order)
+            private_api.after_backward(functools.partial(self._end_backward, order))
         with private_api.untracked():
-            for later in self._rewinding:
-                if later.number > tape.number:
-                    self._rewind(later, 0)
-            self._rewind(tape, event)
+            for other in self._backward_orders:
+                if other.pass_number > order.pass_number:  # autograd is done with all later forward passes
+                    self._rewind(other, 0)
+            self._rewind(order, exit_index)
 
-    def _rewind(self, tape: Tape, event: int) -> None:
-        while tape.cursor > event:
-            tape.cursor -= 1
-            unit, leaving = tape.events[tape.cursor]
-            if leaving:
-                self.weights.acquire(unit, upcoming := tape.upcoming())
+    def _rewind(self, order: ExecutionOrder, index: int) -> None:
+        """Move the cursor back to `index`. Passing a unit's exit gathers it. Passing its entry reduces and frees it."""
+        while order.cursor > index:
+            order.cursor -= 1
+            unit, is_exit = order.entries[order.cursor]
+            if is_exit:
+                upcoming = order.next_in_backward()
+                self.unsharder.unshard(unit, upcoming)
                 if self.settings.prefetch == "pre":
-                    self.weights.prefetch(upcoming)
-                self._use(unit)  # for a checkpoint within it, which recomputes without coming through `before`
-                tape.open.append(unit)
-            elif tape.open and tape.open[-1] is unit:
-                self._stop_using(tape.open.pop())
-                self.weights.release(unit)
+                    self.unsharder.prefetch(upcoming)
+                self._enter_unit(unit)  # a checkpoint inside the unit recomputes without coming through `pre_forward`
+                order.open_units.append(unit)
+            elif order.open_units and order.open_units[-1] is unit:
+                self._leave_unit(order.open_units.pop())
+                self.unsharder.reshard(unit)
                 if self.settings.prefetch == "post":
-                    self.weights.prefetch(tape.upcoming())
+                    self.unsharder.prefetch(order.next_in_backward())
                 for bucket in unit.buckets:
-                    self.reducer.take(bucket)
+                    self.reducer.post_backward(bucket)
 
-    def _finish(self, tape: Tape) -> None:
-        """A reentrant checkpoint runs a backward pass of its own within the first, which has its own tape."""
+    def _end_backward(self, order: ExecutionOrder) -> None:
+        """Autograd calls it at the end of the backward pass, once for each forward pass that it went through."""
         with private_api.untracked(), torch.no_grad():
-            self._rewind(tape, 0)
-            self._rewinding.remove(tape)
-            if self._rewinding:
+            self._rewind(order, 0)
+            self._backward_orders.remove(order)
+            if self._backward_orders:  # such as when a reentrant checkpoint has run a backward pass inside another
                 return
-            if not self.reducer.deferring:
+            if not self.reducer.is_deferring:
                 self.reducer.finish()
-                buffers.take_first_ranks(self._buffers, self.axes.dp)
-                if self.half:
-                    self.layout.share_overflow()
-            self.weights.end_backward(self.reducer.sync)
+                broadcast_buffers(self._synced_buffers, self.comms.dp)
+                if self.uses_fp16:
+                    self.layout.propagate_overflow()
+            self.unsharder.end_backward(self.reducer.sync)
+
+    # Between passes
 
     def reset(self) -> None:
-        """Come to rest. A pass that did not end leaves gradients that `model.zero_grad()` may have missed."""
-        for parameter in self.layout.places if self._calls or self._rewinding else ():
-            parameter.grad = None
-        self._calls, self._rewinding, self.lane.trail = [], [], []
+        """Become idle: no pass is running, the modules hold sharded parameters, and the comm stream is waited for."""
+        if self._call_stack or self._backward_orders:
+            # A pass that did not end left unsharded parameters in the modules, so `model.zero_grad()` missed these.
+            for parameter in self.layout.shard_specs:
+                parameter.grad = None
+        self._call_stack = []
+        self._backward_orders = []
+        self.comm_stream.op_log = []
         for unit in self.units:
-            unit.users = 1
-            self._stop_using(unit)
+            unit.active_passes = 0
+            for bucket in unit.buckets:
+                bucket.use_sharded_params()
         self.reducer.reset()
-        self.weights.invalidate()
+        self.unsharder.invalidate()
 
-    def require_at_rest(self, doing: str) -> None:
-        if self.whole:
-            raise ArgumentError(f"{doing}: it cannot be inside gathered()")
-        if self._calls or self._rewinding:
+    def ensure_idle(self, op_name: str) -> None:
+        """Clean up after a pass that failed, if one did. Raise an ArgumentError inside `gathered`."""
+        if self.in_gathered:
+            raise ArgumentError(f"{op_name}: it cannot be inside gathered()")
+        if self._call_stack or self._backward_orders:
             self.reset()
+
+
+def _clone_returned_weights(unit: Unit, module: nn.Module, output: Any) -> Any:
+    """Replace any of a unit's weights in its output by a copy, because their memory is about to be freed."""
+
+    def is_weight(x: Tensor) -> bool:
+        return any(bucket.is_view_of_unsharded(x) for bucket in unit.buckets)
+
+    output = tree_map_only(Tensor, lambda x: x.clone() if is_weight(x) else x, output)
+    if any(map(is_weight, tensors_in(output))):  # in an object that a pytree cannot rebuild
+        raise ArgumentError(f"a {type(module).__name__} returns one of its weights, expected a clone() of it")
+    return output

@@ -1,9 +1,7 @@
-"""Errors in the place of what would silently go wrong on a sharded model, and finding a model's engine."""
+"""Hooks that raise an error where a use of a sharded model would silently go wrong."""
 
 import functools
 import itertools
-import weakref
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -11,135 +9,103 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...errors import ArgumentError
-from ..tp_shard import tp_shards_of
-from .engine import Engine
-from .layout import Layout, Place
+from . import registry
+from .engine import ShardingEngine
+from .registry import places_of as places_of
 
-# They work on rows, columns or norms of a whole matrix, or on all parameters at once.
+# These optimizers work on rows, columns or norms of a full matrix, or on all parameters at once.
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "shampoo", "soap"}
 
-_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
-
-def engines_of(parameters: Iterable[Tensor]) -> list[Engine]:
-    listed = list(parameters)
-    return [engine for engine in _engines if not engine.ids.isdisjoint(map(id, listed))]
-
-
-def engine_of(model: nn.Module, doing: str) -> Engine | None:
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"{doing}: got a {type(model).__name__}, expected the model")
-    for engine in _engines:
-        if engine.model is model or engine.model is getattr(model, "_orig_mod", None):
-            return engine
-    if others := engines_of(model.parameters()):
-        expected = f"the {type(others[0].model).__name__} that was given to shard()"
-        raise ArgumentError(f"{doing}: got a {type(model).__name__}, expected {expected}")
-    return None
-
-
-def required_engine(model: nn.Module, doing: str) -> Engine:
-    if (engine := engine_of(model, doing)) is None:
-        raise ArgumentError(f"{doing}: the model is not sharded; call shard(model, mesh) first")
-    return engine
-
-
-def layout_of(model: nn.Module, doing: str) -> Layout:
-    """Also of a model that is only tensor-parallel, or neither."""
-    if engine := engine_of(model, doing):
-        engine.require_at_rest(doing)
-        return engine.layout
-    shares, tp = tp_shards_of(model), tp_comm_of(model)
-    return Layout({x: Place.of(x, shares.get(x)) for x in model.parameters()}, world=tp, tp=tp)
-
-
-def places_of(module: nn.Module) -> dict[Tensor, Place]:
-    """Of the parameters that may be less than their whole, in a model or any part of one."""
-    places = {x: Place.of(x, share) for x, share in tp_shards_of(module).items()}
-    for engine in engines_of(module.parameters()):
-        places |= engine.layout.places
-    return places
-
-
-def tp_comm_of(model: nn.Module) -> Any:
-    return next((vars(module)["tp_comm"] for module in model.modules() if "tp_comm" in vars(module)), None)
-
-
-def guard(engine: Engine) -> None:
-    _watch_optimizers()
-    _engines.add(engine)
+def install_guards(engine: ShardingEngine) -> None:
+    """Hook the `state_dict` methods and the parameters of a newly sharded model, and all optimizers."""
+    _hook_all_optimizers()
     for module in engine.model.modules():
-        if next(module.parameters(recurse=False), None) is not None and engine.settings.stage:
+        has_parameters = next(module.parameters(recurse=False), None) is not None
+        if has_parameters and engine.settings.stage > 0:
             module.register_state_dict_pre_hook(functools.partial(_before_state_dict, engine))
-            module.register_load_state_dict_pre_hook(functools.partial(_before_load, engine))
+            module.register_load_state_dict_pre_hook(functools.partial(_before_load_state_dict, engine))
         if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of our buffer
-            vars(module)["flatten_parameters"] = _nothing
+            vars(module)["flatten_parameters"] = _do_nothing
+    # Only unsharded parameters take part in a unit's forward pass, so autograd should never reach a sharded one.
     for bucket in engine.buckets:
-        for member in bucket.members if bucket.kind.trainable else ():
-            member.parameter.register_hook(functools.partial(_used_outside, member.name))
+        if bucket.key.trainable:
+            for info in bucket.infos:
+                info.parameter.register_hook(functools.partial(_refuse_use_outside_unit, info.name))
 
 
-def _nothing() -> None:
+def _do_nothing() -> None:
     pass
 
 
-def _used_outside(name: str, grad: Tensor) -> NoReturn:
+def _refuse_use_outside_unit(name: str, grad: Tensor) -> NoReturn:
     raise ArgumentError(
         f"{name} was used outside the forward pass of its unit, where its gradient cannot be averaged. "
         "Move that use into the model's forward, and choose units= so that the weight and its use are in one"
     )
 
 
-def _before_state_dict(engine: Engine, *_: Any) -> None:
-    if not (engine.whole or engine.pieces_wanted):
+def _before_state_dict(engine: ShardingEngine, *_: Any) -> None:
+    if not (engine.in_gathered or engine.allows_sharded_state_dict):
         raise ArgumentError(
-            "state_dict: a sharded model holds only this rank's pieces. On every rank, call full_state_dict(model) "
+            "state_dict: a sharded model holds only this rank's shards. On every rank, call full_state_dict(model) "
             "or save_checkpoint(path, model, optimizer), or do this inside `with gathered(model):`"
         )
 
 
-def _before_load(engine: Engine, module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """Take this rank's pieces of whole tensors."""
-    for name, parameter in () if engine.whole else module.named_parameters(recurse=False):
-        if isinstance(x := state.get(prefix + name), Tensor):
-            place = engine.layout.places[parameter]
-            if tuple(x.shape) != (shape := place.shape):
-                raise ArgumentError(f"load_state_dict: {prefix}{name} is {tuple(x.shape)}, expected the whole {shape}")
-            state[prefix + name] = place.piece_of(x).view(parameter.shape)
+def _before_load_state_dict(
+    engine: ShardingEngine, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Replace the full tensors in `state` by this rank's shards of them."""
+    if engine.in_gathered:
+        return
+    for name, parameter in module.named_parameters(recurse=False):
+        full = state.get(prefix + name)
+        if isinstance(full, Tensor):
+            spec = engine.layout.shard_specs[parameter]
+            if tuple(full.shape) != spec.full_shape:
+                raise ArgumentError(
+                    f"load_state_dict: {prefix}{name} is {tuple(full.shape)}, expected the whole {spec.full_shape}"
+                )
+            state[prefix + name] = spec.piece_of(full).view(parameter.shape)
 
 
 @functools.cache
-def _watch_optimizers() -> None:
-    """An optimizer is made without us, and a fused one leaves no trace of its step on the parameters."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+def _hook_all_optimizers() -> None:
+    """The hooks are global, because we never see an optimizer being made. Nor does a fused step change any version."""
+    register_optimizer_step_pre_hook(_before_optimizer_step)
+    register_optimizer_step_post_hook(_after_optimizer_step)
 
 
-def _stepped_by(optimizer: Optimizer) -> list[Engine]:
-    return engines_of(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
+def _engines_stepped_by(optimizer: Optimizer) -> list[ShardingEngine]:
+    return registry.engines_of(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    for group in optimizer.param_groups if _engines else ():
-        if name := next((x.stands_in_for for x in group["params"] if hasattr(x, "stands_in_for")), None):
+def _before_optimizer_step(optimizer: Optimizer, *_: Any) -> None:
+    if not registry.engines:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if hasattr(parameter, "unsharded_copy_of"):
+                raise ArgumentError(
+                    f"optimizer.step: it has a gathered copy of {parameter.unsharded_copy_of}, since it was made "
+                    "inside gathered(), or just after a pass that failed. Make it right after shard()"
+                )
+    for engine in _engines_stepped_by(optimizer):
+        engine.ensure_idle("optimizer.step")
+        is_sharded = engine.settings.stage > 0
+        if is_sharded and any(cls.__name__.lower() in _NOT_ELEMENTWISE for cls in type(optimizer).__mro__):
             raise ArgumentError(
-                f"optimizer.step: it has a gathered copy of {name}, since it was made inside gathered(), or just "
-                "after a pass that failed. Make it right after shard()"
-            )
-    for engine in _stepped_by(optimizer):
-        engine.require_at_rest("optimizer.step")
-        kind = type(optimizer)
-        if engine.settings.stage and any(each.__name__.lower() in _NOT_ELEMENTWISE for each in kind.__mro__):
-            raise ArgumentError(
-                f"{kind.__name__} needs whole parameters, and would be wrong on this rank's pieces. "
+                f"{type(optimizer).__name__} needs whole parameters, and would be wrong on this rank's shards. "
                 "Use stage=0, or an optimizer that treats each element alone, such as AdamW or SGD"
             )
         engine.reducer.require_finished("optimizer.step")
-        if hasattr(optimizer, "found_inf") and not engine.half and (engine.settings.stage or engine.axes.tp):
+        # A GradScaler sets `found_inf` on a fused optimizer, from this rank's gradients alone.
+        if hasattr(optimizer, "found_inf") and not engine.uses_fp16 and (is_sharded or engine.comms.tp):
             raise ArgumentError("ranks share overflows only under fp16; at other dtypes, use GradScaler(enabled=False)")
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for engine in _stepped_by(optimizer):
-        engine.weights.invalidate()
-        engine.lane.trail.append("step")
+def _after_optimizer_step(optimizer: Optimizer, *_: Any) -> None:
+    for engine in _engines_stepped_by(optimizer):
+        engine.unsharder.invalidate()
+        engine.comm_stream.op_log.append("step")

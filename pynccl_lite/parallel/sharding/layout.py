@@ -1,4 +1,4 @@
-"""Which part of each whole parameter this rank holds, and who holds the rest."""
+"""Which part of each full parameter this rank holds, and which ranks hold the rest."""
 
 import math
 from collections.abc import Iterable
@@ -13,52 +13,64 @@ from ..tp_shard import TPShard
 
 
 class Place(NamedTuple):
-    """A range of the flattened tensor, or of the flattened tensor-parallel share of it."""
+    """Where a rank's shard lies in the full tensor.
 
-    shape: tuple[int, ...]  # of the whole
-    share: TPShard | None
+    Take the tensor-parallel shard, if there is one, and flatten it. The rank holds its elements `start` to `stop`.
+    """
+
+    full_shape: tuple[int, ...]
+    tp_shard: TPShard | None
     start: int
     stop: int
 
     @classmethod
-    def of(cls, x: Tensor, share: TPShard | None = None) -> "Place":
-        return cls(share.full_shape if share else tuple(x.shape), share, 0, x.numel())
+    def of(cls, x: Tensor, tp_shard: TPShard | None = None) -> "Place":
+        """Describe a tensor that `shard` has not cut: a full one, or a tensor-parallel shard."""
+        return cls(tp_shard.full_shape if tp_shard else tuple(x.shape), tp_shard, 0, x.numel())
 
-    def piece_of(self, whole: Tensor) -> Tensor:
-        return (self.share.copy_from(whole) if self.share else whole).reshape(-1)[self.start : self.stop]
+    def piece_of(self, full: Tensor) -> Tensor:
+        """Cut the rank's shard out of the full tensor, as a vector."""
+        tp_local = self.tp_shard.copy_from(full) if self.tp_shard else full
+        return tp_local.reshape(-1)[self.start : self.stop]
 
 
-class Layout(NamedTuple):
-    places: dict[Tensor, Place]  # by parameter
+class ModelLayout(NamedTuple):
+    """How a model's parameters are spread over the ranks. The communicators are as in `MeshComms`."""
+
+    shard_specs: dict[Tensor, Place]  # by parameter
     world: Communicator | None = None
     shard: Communicator | None = None
     replicate: Communicator | None = None
     tp: Communicator | None = None
     pp: Communicator | None = None
 
-    def counts(self, place: Place) -> bool:
-        """Of the tensor-parallel ranks that hold the same values, one stands for all."""
-        return bool(place.share or self.tp is None or self.tp.rank == 0)
+    def is_tp_owner(self, spec: Place) -> bool:
+        """Whether this rank counts or saves a tensor. Of tensor-parallel replicas, only the first does."""
+        return bool(spec.tp_shard or self.tp is None or self.tp.rank == 0)
 
-    def norm(self, norm_type: float) -> Tensor:
-        """Of all gradients together. It never waits for the GPU, so it can be captured."""
-        grads = _gradients(parameter for parameter, place in self.places.items() if self.counts(place))
-        exact = any(parameter.dtype == torch.float64 for parameter in self.places)
-        dtype, device = torch.float64 if exact else torch.float32, next(iter(self.places), torch.empty(0)).device
+    def grad_norm(self, norm_type: float) -> Tensor:
+        """The norm of all ranks' gradients together. It never waits for the GPU, so it can be captured."""
+        parameters = self.shard_specs
+        grads = _gradients(parameter for parameter, spec in parameters.items() if self.is_tp_owner(spec))
+        has_float64 = any(parameter.dtype == torch.float64 for parameter in parameters)
+        dtype = torch.float64 if has_float64 else torch.float32
+        device = next(iter(parameters), torch.empty(0)).device
         norm = torch.nn.utils.get_total_norm(grads or [torch.zeros(1, device=device)], norm_type).to(dtype)
         for comm in (self.shard, self.tp, self.pp):
-            if comm and comm.world_size > 1:  # gathered, since NCCL's "max" would drop a NaN
+            if comm and comm.world_size > 1:
+                # The ranks' norms are gathered and not reduced, because NCCL's "max" would drop a NaN.
                 norm = torch.linalg.vector_norm(comm.all_gather(norm, stream=current_stream(comm)), norm_type)
         return norm
 
-    def clip(self, max_norm: float, norm_type: float) -> Tensor:
-        norm = self.norm(norm_type)
-        torch.nn.utils.clip_grads_with_norm_(list(self.places), max_norm, norm)
+    def clip_gradients(self, max_norm: float, norm_type: float) -> Tensor:
+        """Scale the gradients down to `max_norm`, and return their norm from before."""
+        norm = self.grad_norm(norm_type)
+        torch.nn.utils.clip_grads_with_norm_(list(self.shard_specs), max_norm, norm)
         return norm
 
-    def share_overflow(self) -> None:
+    def propagate_overflow(self) -> None:
         """Make all gradients NaN if any is not finite, so that every rank's `GradScaler` skips the step."""
-        self.clip(math.inf, 2.0)
+        self.clip_gradients(math.inf, 2.0)
 
 
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from ...comm import Communicator
 from ...errors import ArgumentError
-from . import units
-from .bucket import Member
+from .. import private_api
+from .bucket import ParamInfo
+from .units import owned_modules
 
 InitFn = Callable[[nn.Module], object]
 
 
-class Initializer:
-    """Each module is seeded by its name, so the weights do not depend on the mesh or the stage."""
+class MetaInitializer:
+    """Materializes one unit at a time, so that no rank holds the full model. It does nothing if no tensor is on meta.
 
-    def __init__(self, model: nn.Module, init_fn: InitFn | None, members: list[Member], device: torch.device) -> None:
-        self._device, self._seed = device, 0
-        self._paths = {module: path for path, module in model.named_modules()}
+    Each module is seeded by its name, so the weights do not depend on the mesh or the stage.
+    """
+
+    def __init__(self, model: nn.Module, init_fn: InitFn | None, infos: list[ParamInfo], device: torch.device) -> None:
         if (
             not init_fn
             and hasattr(model, "peft_config")
@@ -30,104 +32,130 @@ class Initializer:
             raise ArgumentError(
                 "the adapters are on the meta device, and only peft knows their values; pass an init_fn"
             )
-        self._init = init_fn or default_init(model)
-        self._unset = {x: name for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_meta}
-        self._members = members if self._unset else []
-        self._reach: dict[nn.Module, set[Tensor]] = {}  # the unset tensors under each, in the order of `apply`
-        for module in units.members(model, ()) if self._unset else ():
-            self._reach[module] = self._unset.keys() & {*module.parameters(), *module.buffers()}
+        self._device = device
+        self._seed = 0
+        self._init_fn = init_fn or default_init(model)
+        self._module_paths = {module: path for path, module in model.named_modules()}
+        self._meta_names = {x: name for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_meta}
+        self._infos = infos if self._meta_names else []
+        self._meta_tensors_under: dict[nn.Module, set[Tensor]] = {}  # the modules are in the order of `apply`
+        if self._meta_names:
+            for module in owned_modules(model, ()):
+                self._meta_tensors_under[module] = self._meta_names.keys() & {*module.parameters(), *module.buffers()}
 
     @contextmanager
     def running(self, comm: Communicator) -> Iterator[None]:
-        """Every rank draws a seed, so that their generators stay as alike as they were."""
-        self._seed = comm.broadcast_json(int(torch.randint(2**31, (), device="cpu")) if self._unset else 0)
-        _hide(self._members)
+        """The block in which to call `materialize`. Meanwhile the modules hold meta placeholders for parameters."""
+        # Every rank draws a seed, though only the first one's is used, so that their generators stay in step.
+        seed = int(torch.randint(2**31, (), device="cpu")) if self._meta_names else 0
+        self._seed = comm.broadcast_json(seed)
+        _use_placeholders(self._infos)
         try:
             yield
         finally:
-            _show(self._members)
+            _use_parameters(self._infos)
 
-    def fill(self, modules: list[nn.Module], owned: list[Member]) -> None:
-        """One unit. `init_fn` sees its weights whole, so that what it derives from their shapes is right.
+    def materialize(self, modules: list[nn.Module], infos: list[ParamInfo]) -> None:
+        """Allocate and initialize the meta tensors of one unit, which owns these modules and parameters.
 
-        Enclosing modules may set them too. So those are called once for each unit, and see all others as meta.
+        `init_fn` sees the unit's weights at their full shapes, so that a fan-in, for one, comes out right. Enclosing
+        modules may set those weights too. So they are initialized once for each unit, with all other weights on meta.
         """
+        parameters = [info.parameter for info in infos]
         buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
-        shapes: dict[Tensor, Sequence[int]] = {each.parameter: each.share.full_shape for each in owned if each.share}
-        unset = [x for x in dict.fromkeys([*(member.parameter for member in owned), *buffers]) if x.is_meta]
+        unset = [x for x in dict.fromkeys([*parameters, *buffers]) if x.is_meta]
         if not unset:
             return
+        full_shapes: dict[Tensor, Sequence[int]] = {
+            info.parameter: info.tp_shard.full_shape for info in infos if info.tp_shard
+        }
         for x in unset:
-            real = _marked(shapes.get(x, x.shape), x.dtype, self._device)
-            torch.utils.swap_tensors(x, nn.Parameter(real, x.requires_grad) if isinstance(x, nn.Parameter) else real)
-        _show(owned)
-        self._call_init(unset, set(modules))
-        for name, x, slots, _, _ in owned:
-            if any(parameters[key] is not x for parameters, key in slots):
-                raise ArgumentError(f"shard: init_fn has replaced {name}, expected it to write in place")
-        kept = {x for module in modules for x in module.buffers(recurse=False)}
-        for x in unset:
-            if (isinstance(x, nn.Parameter) or x in kept) and _is_marked(x):
-                raise ArgumentError(f"shard: {self._unset[x]} was left without values; pass an init_fn that sets it")
-        for _, x, _, _, share in owned:
-            if share and x in self._unset:
-                x.data = share.copy_from(x.data)
-        _hide(owned)
+            real = _filled_with_sentinel(full_shapes.get(x, x.shape), x.dtype, self._device)
+            if isinstance(x, nn.Parameter):
+                real = nn.Parameter(real, x.requires_grad)
+            torch.utils.swap_tensors(x, real)
+        _use_parameters(infos)
+        self._call_init_fn(unset, set(modules))
+        self._require_initialized(unset, modules, infos)
+        for info in infos:
+            if info.tp_shard and info.parameter in self._meta_names:
+                info.parameter.data = info.tp_shard.copy_from(info.parameter.data)
+        _use_placeholders(infos)
 
-    def _call_init(self, unset: list[Tensor], own: set[nn.Module]) -> None:
+    def _call_init_fn(self, unset: list[Tensor], unit_modules: set[nn.Module]) -> None:
         gpus = [self._device] if self._device.type == "cuda" else []
         generators = [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]
         with torch.no_grad(), torch.random.fork_rng(gpus), self._device:
-            for module, reach in self._reach.items():
-                if not reach.isdisjoint(unset):
-                    name = self._paths[module] + ("" if module in own else f" for {self._unset[unset[0]]}")
-                    for generator in generators:
-                        generator.manual_seed(self._seed + zlib.crc32(name.encode()))
-                    self._init(module)
+            for module, meta_tensors in self._meta_tensors_under.items():
+                if meta_tensors.isdisjoint(unset):
+                    continue
+                seed_name = self._module_paths[module]
+                if module not in unit_modules:  # an enclosing module needs another seed for each unit
+                    seed_name += f" for {self._meta_names[unset[0]]}"
+                for generator in generators:
+                    generator.manual_seed(self._seed + zlib.crc32(seed_name.encode()))
+                self._init_fn(module)
+
+    def _require_initialized(self, unset: list[Tensor], modules: list[nn.Module], infos: list[ParamInfo]) -> None:
+        for info in infos:
+            if any(parameters[key] is not info.parameter for parameters, key in info.slots):
+                raise ArgumentError(f"shard: init_fn has replaced {info.name}, expected it to write in place")
+        # A buffer may be replaced, and then the old tensor does not matter.
+        present_buffers = {x for module in modules for x in module.buffers(recurse=False)}
+        for x in unset:
+            if (isinstance(x, nn.Parameter) or x in present_buffers) and _has_sentinel(x):
+                raise ArgumentError(
+                    f"shard: {self._meta_names[x]} was left without values; pass an init_fn that sets it"
+                )
 
 
-def _show(members: list[Member]) -> None:
-    for member in members:
-        for parameters, key in member.slots:
-            parameters[key] = member.parameter
+def _use_parameters(infos: list[ParamInfo]) -> None:
+    for info in infos:
+        for parameters, key in info.slots:
+            parameters[key] = info.parameter
 
 
-def _hide(members: list[Member]) -> None:
-    for _, x, slots, shape, share in members:
-        ghost = nn.Parameter(x.new_empty(share.full_shape if share else shape, device="meta"), x.requires_grad)
-        for parameters, key in slots:
-            parameters[key] = ghost
+def _use_placeholders(infos: list[ParamInfo]) -> None:
+    """Put a meta tensor of the full shape in each parameter's place, to which `init_fn` can write with no effect."""
+    for info in infos:
+        full_shape = info.tp_shard.full_shape if info.tp_shard else info.shape
+        placeholder = nn.Parameter(info.parameter.new_empty(full_shape, device="meta"), info.parameter.requires_grad)
+        for parameters, key in info.slots:
+            parameters[key] = placeholder
 
 
-def _marked(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """With values that nobody would set."""
+def _filled_with_sentinel(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of a value that no initializer would set: NaN, or the largest integer."""
     if dtype == torch.bool:
-        return _marked(shape, torch.uint8, device).view(dtype)
-    marker = math.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
-    return torch.full(shape, marker, dtype=dtype, device=device)
+        return _filled_with_sentinel(shape, torch.uint8, device).view(dtype)
+    sentinel = math.nan if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype).max
+    return torch.full(shape, sentinel, dtype=dtype, device=device)
 
 
-def _is_marked(x: Tensor) -> bool:
+def _has_sentinel(x: Tensor) -> bool:
     if x.is_floating_point() or x.is_complex():
         return bool(x.isnan().any())
-    x = x.view(torch.uint8) if x.dtype == torch.bool else x
-    return bool(x.numel() and (x == torch.iinfo(x.dtype).max).all())
+    if x.dtype == torch.bool:
+        x = x.view(torch.uint8)
+    return x.numel() > 0 and bool((x == torch.iinfo(x.dtype).max).all())
 
 
 def default_init(model: nn.Module) -> InitFn:
-    """As the modules would do it themselves. Hugging Face keeps that in the innermost enclosing model."""
-    enclosing = {
-        module: outer._init_weights
-        for outer in model.modules()
-        if hasattr(type(outer), "_init_weights") and hasattr(outer, "config")
-        for module in outer.modules()
-    }
+    """An `init_fn` that initializes each module as its own constructor would.
+
+    In a Hugging Face model, that is the job of the innermost model that encloses the module.
+    """
+    hugging_face_inits: dict[nn.Module, InitFn] = {}
+    for outer in model.modules():
+        init_weights = private_api.hugging_face_init(outer)
+        if init_weights:
+            hugging_face_inits |= dict.fromkeys(outer.modules(), init_weights)
 
     def init(module: nn.Module) -> None:
-        own = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-        if module in enclosing:
-            enclosing[module](module)  # type: ignore[operator]
-        elif own:
-            own()
+        reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+        if module in hugging_face_inits:
+            hugging_face_inits[module](module)
+        elif reset:
+            reset()
 
     return init

@@ -1,4 +1,4 @@
-"""From the gradients of a unit's whole weights to their average, in the `.grad` of each rank's pieces."""
+"""Averaging gradients: from the `.grad` of the unsharded parameters to that of each rank's sharded ones."""
 
 import warnings
 from collections import deque
@@ -12,79 +12,107 @@ from ...comm import Communicator
 from ...errors import ArgumentError
 from .. import private_api
 from ..ops import current_stream
-from .bucket import Bucket, views
-from .lane import Lane, Ticket
-from .settings import Axes, Settings
+from .bucket import Bucket, make_views
+from .comm_stream import CommStream
+from .settings import MeshComms, ShardSettings
 
-Copies = tuple[list[Tensor], list[Tensor]]  # targets and sources
+Copies = tuple[list[Tensor], list[Tensor]]  # the targets, and the sources
+
+_NO_GRAD = -1  # stands for the version of a `.grad` that is None
 
 
-class _Flight(NamedTuple):
+class _PendingReduce(NamedTuple):
+    """A bucket's reduction that is on the comm stream, and that the compute stream has not yet waited for."""
+
     bucket: Bucket
-    ticket: Ticket
-    shard: Tensor
-    inputs: object  # which the lane reads until the ticket
+    event: torch.cuda.Event | None
+    shard: Tensor  # the result
+    inputs: object  # kept alive here, because the comm stream reads them until the event
 
 
-class _Held(NamedTuple):
-    """Gradients summed on this rank alone."""
+class _LocalGradients(NamedTuple):
+    """A bucket's unsharded gradients that are summed on this rank alone, and not yet reduced."""
 
     flat: Tensor
-    shown: list[Tensor]  # its pieces, which stand in as `.grad` where there was none, so that `zero_grad` is noticed
-    versions: list[int]  # of each `.grad`
+    # Views of `flat`, one for each sharded parameter. One is put into each `.grad` that was None, so that a
+    # `zero_grad` can be noticed.
+    placeholders: list[Tensor]
+    grad_versions: list[int]  # of each sharded parameter's `.grad`, after the last addition
 
 
-def _average(comm: Communicator) -> str:
-    return "avg" if comm.world_size > 1 else "sum"  # or NCCL runs a kernel that multiplies by 1
+def _average_op(comm: Communicator) -> str:
+    return "avg" if comm.world_size > 1 else "sum"  # for "avg" at one rank, NCCL runs a kernel that multiplies by 1
 
 
-def _gradient_versions(parameters: Iterable[Tensor]) -> list[int]:
-    return [-1 if (grad := parameter.grad) is None else private_api.version_of(grad) for parameter in parameters]
+def _grad_versions(parameters: Iterable[Tensor]) -> list[int]:
+    return [_NO_GRAD if (grad := x.grad) is None else private_api.version_of(grad) for x in parameters]
 
 
 class Reducer:
-    def __init__(self, buckets: list[Bucket], settings: Settings, axes: Axes, lane: Lane) -> None:
-        self._buckets = [bucket for bucket in buckets if bucket.kind.trainable]
-        self._settings, self._axes, self._lane = settings, axes, lane
+    """Reduces each bucket's gradients as soon as the backward pass has left its unit, or else accumulates them.
+
+    Attributes:
+        sync: False inside `no_sync`.
+        local_gradients: By bucket, what has been accumulated and not yet reduced.
+    """
+
+    def __init__(
+        self, buckets: list[Bucket], settings: ShardSettings, comms: MeshComms, comm_stream: CommStream
+    ) -> None:
+        self._buckets = [bucket for bucket in buckets if bucket.key.trainable]
+        self._settings = settings
+        self._comms = comms
+        self._comm_stream = comm_stream
         self.sync = True
-        self.held: dict[Bucket, _Held] = {}
-        self._flights: deque[_Flight] = deque()
-        self._most_flights = 1 if settings.stage >= 2 else 2  # each has a unit's whole gradient
-        self._used: set[Tensor] = set()  # parameters that have had a gradient here since the last reduction
-        self._new: list[Tensor] = []  # those that have just been given a `.grad`
-        self._warned = False
+        self.local_gradients: dict[Bucket, _LocalGradients] = {}
+        self._flights: deque[_PendingReduce] = deque()
+        self._max_pending = 1 if settings.stage >= 2 else 2  # each holds a bucket's unsharded gradients
+        # With find_unused at these stages, ranks may run different units. They keep to one order of collectives by
+        # reducing all buckets at the end of the pass.
+        self._reduces_at_end = settings.find_unused and settings.stage < 2
+        self._used: set[Tensor] = set()  # with find_unused: what has had a gradient here since the last reduction
+        self._given_grad: list[Tensor] = []  # the parameters whose `.grad` was None before this pass
+        self._has_warned = False
 
     @property
-    def deferring(self) -> bool:
-        """From stage 2 there is no room for whole gradients, so they are reduced under `no_sync` too."""
+    def is_deferring(self) -> bool:
+        """Whether `no_sync` puts reductions off. From stage 2 it cannot: there is no room for unsharded gradients."""
         return not self.sync and self._settings.stage < 2
 
-    def take(self, bucket: Bucket) -> None:
-        """Move the gradients off the weights, and start to reduce them."""
-        there, sources = [], []
-        for index, weight in enumerate(bucket.weights if bucket.kind.trainable else ()):
-            if (grad := weight.grad) is not None:
-                weight.grad = None
-                there.append(index)
-                sources.append(grad)
-        find_unused = self._settings.find_unused
-        if not (there or (find_unused and bucket.kind.trainable)):
+    def post_backward(self, bucket: Bucket) -> None:
+        """Take the gradients off a bucket's unsharded parameters, and start to reduce them or accumulate them."""
+        if not bucket.key.trainable:
             return
-        if find_unused:
-            self._used.update(bucket.parameters[index] for index in there)
-        elif len(there) < len(bucket.members) and not (self._warned or self.deferring or bucket in self.held):
-            self._warn(next(member.name for index, member in enumerate(bucket.members) if index not in there))
-        # With find_unused, ranks may run different units. Reducing them all at the end keeps one order.
-        if self.deferring or bucket in self.held or (find_unused and self._settings.stage < 2):
-            self._hold(bucket, there, sources)
-            if self.sync and not find_unused:
-                self._reduce_held(bucket)
-        else:
-            self._land(self._most_flights - 1)
-            self._reduce(bucket, *self._staging(bucket, there, sources, bucket.kind.reduce))
+        indices = []  # of the parameters that got a gradient
+        grads = []
+        for index, parameter in enumerate(bucket.unsharded_params):
+            grad = parameter.grad
+            if grad is not None:
+                parameter.grad = None
+                indices.append(index)
+                grads.append(grad)
+        find_unused = self._settings.find_unused
+        if not (grads or find_unused):
+            return
 
-    def _warn(self, name: str) -> None:
-        self._warned = True
+        accumulates = self.is_deferring or bucket in self.local_gradients or self._reduces_at_end
+        if find_unused:
+            self._used.update(bucket.sharded_params[index] for index in indices)
+        elif len(grads) < len(bucket.infos) and not (accumulates or self._has_warned):
+            self._warn_of_missing_gradient(bucket, indices)
+
+        if accumulates:
+            self._accumulate(bucket, indices, grads)
+            if self.sync and not find_unused:
+                self._reduce_accumulated(bucket)
+        else:
+            self._wait_for_reduces(leave_pending=self._max_pending - 1)
+            flat, copies = self._flat_buffer(bucket, indices, grads, bucket.key.reduce_dtype)
+            self._reduce(bucket, flat, copies)
+
+    def _warn_of_missing_gradient(self, bucket: Bucket, indices: list[int]) -> None:
+        self._has_warned = True
+        name = next(info.name for index, info in enumerate(bucket.infos) if index not in indices)
         warnings.warn(
             f"shard: {name} got no gradient, which counts as zeros, so weight decay still moves it. "
             "With find_unused=True, one that no rank uses keeps None.",
@@ -92,140 +120,176 @@ class Reducer:
             stacklevel=1,
         )
 
-    def _staging(
-        self, bucket: Bucket, there: list[int], grads: list[Tensor], dtype: torch.dtype
+    # Reducing
+
+    def _flat_buffer(
+        self, bucket: Bucket, indices: list[int], grads: list[Tensor], dtype: torch.dtype
     ) -> tuple[Tensor, Copies]:
-        """A flat buffer, and the copies that fill it. The padding is left as it comes: nothing reads its sum."""
-        if len(there) < len(bucket.members):
-            flat, layout = bucket.master.new_zeros(bucket.size, dtype=dtype), [bucket.wholes[at] for at in there]
-            return flat, (views(flat, layout), grads)
-        # A lone gradient will do if it is only read: its memory may also be that of an activation's gradient.
-        only = grads[0]
-        if self._is_apart(bucket) and only.numel() == bucket.size and only.dtype == dtype and only.is_contiguous():
-            return only.view(-1), ([], [])
-        flat = bucket.master.new_empty(bucket.size, dtype=dtype)
-        return flat, (views(flat, bucket.wholes), grads)
+        """A flat buffer for the gradients, and the copies that will fill it. Its padding may hold anything."""
+        if len(grads) < len(bucket.infos):
+            flat = bucket.master.new_zeros(bucket.padded_numel, dtype=dtype)
+            view_args = [bucket.unsharded_view_args[index] for index in indices]
+            return flat, (make_views(flat, view_args), grads)
+        # A gradient that fills the bucket can be the buffer itself. It must then only be read, because its memory may
+        # also be that of an activation's gradient.
+        first = grads[0]
+        if (
+            self._reduces_out_of_place(bucket)
+            and first.numel() == bucket.padded_numel
+            and first.dtype == dtype
+            and first.is_contiguous()
+        ):
+            return first.view(-1), ([], [])
+        flat = bucket.master.new_empty(bucket.padded_numel, dtype=dtype)
+        return flat, (make_views(flat, bucket.unsharded_view_args), grads)
 
-    def _is_apart(self, bucket: Bucket) -> bool:
-        """Whether the reduced shard has memory of its own, so that the whole can be freed."""
-        return self._settings.stage >= 2 and bucket.length < bucket.size
+    def _reduces_out_of_place(self, bucket: Bucket) -> bool:
+        """Whether the reduced shard gets memory of its own, so that the flat buffer can be freed."""
+        return self._settings.stage >= 2 and bucket.shard_numel < bucket.padded_numel
 
-    def _reduce(self, bucket: Bucket, staging: Tensor, copies: Copies = ([], [])) -> None:
-        """The lane waits for the gradients. The result is allocated first, so on the computing stream."""
-        lane, shards, replicas = self._lane, self._axes.shard, self._axes.replicate
-        if self._is_apart(bucket):
-            shard = staging.new_empty(bucket.length)
+    def _reduce(self, bucket: Bucket, flat: Tensor, copies: Copies = ([], [])) -> None:
+        """Start the copies and the collectives on the comm stream. The result is allocated on the compute stream."""
+        comm_stream = self._comm_stream
+        shard_comm, replicate_comm = self._comms.shard, self._comms.replicate
+        if self._reduces_out_of_place(bucket):
+            shard = flat.new_empty(bucket.shard_numel)
+        elif bucket.shard_numel == bucket.padded_numel:
+            shard = flat
         else:
-            shard = staging if bucket.length == bucket.size else staging[bucket.own]
-        with lane:
-            private_api.copy_all(*copies)
-            if shards:
-                shards.reduce_scatter(staging, op=_average(shards), out=shard, stream=current_stream(shards))
-            if replicas:
-                replicas.all_reduce(shard, op=_average(replicas), stream=current_stream(replicas))
-        lane.trail.append(f"reduce {bucket.number}")
-        self._flights.append(_Flight(bucket, lane.ticket, shard, (staging, copies[1])))
+            shard = flat[bucket.local_range]
+        targets, sources = copies
+        with comm_stream:
+            private_api.copy_all(targets, sources)
+            if shard_comm:
+                shard_comm.reduce_scatter(
+                    flat, op=_average_op(shard_comm), out=shard, stream=current_stream(shard_comm)
+                )
+            if replicate_comm:
+                replicate_comm.all_reduce(shard, op=_average_op(replicate_comm), stream=current_stream(replicate_comm))
+        comm_stream.op_log.append(f"reduce {bucket.index}")
+        self._flights.append(_PendingReduce(bucket, comm_stream.last_event, shard, (flat, sources)))
 
-    def _land(self, leaving: int = 0) -> None:
-        """The computing stream waits for the oldest reductions, adds them to `.grad`, and only then frees them."""
-        while len(self._flights) > leaving:
-            bucket, ticket, shard, _ = self._flights.popleft()
-            self._lane.wait(ticket)
-            sums, terms = [], []
-            pieces = views(shard if shard.dtype == bucket.kind.master else shard.to(bucket.kind.master), bucket.pieces)
-            for parameter, piece in zip(bucket.parameters, pieces, strict=True):
-                if (grad := parameter.grad) is None:
-                    parameter.grad = piece
-                    self._new.append(parameter)
+    def _wait_for_reduces(self, leave_pending: int = 0) -> None:
+        """Make the compute stream wait for the oldest reductions, and add their results to `.grad`.
+
+        Their inputs are freed only after that wait.
+        """
+        while len(self._flights) > leave_pending:
+            bucket, event, shard, _inputs = self._flights.popleft()
+            self._comm_stream.wait(event)
+            master_dtype = bucket.key.master_dtype
+            result = shard if shard.dtype == master_dtype else shard.to(master_dtype)
+            targets, sources = [], []
+            for parameter, reduced in zip(
+                bucket.sharded_params, make_views(result, bucket.sharded_view_args), strict=True
+            ):
+                grad = parameter.grad
+                if grad is None:
+                    parameter.grad = reduced
+                    self._given_grad.append(parameter)
                 else:
-                    sums.append(grad)
-                    terms.append(piece)
-            private_api.add_all(sums, terms)
+                    targets.append(grad)
+                    sources.append(reduced)
+            private_api.add_all(targets, sources)
 
-    def _hold(self, bucket: Bucket, there: list[int], grads: list[Tensor]) -> None:
-        if bucket in self.held:
-            flat, shown, _ = self._still_held(bucket)
-            private_api.add_all(views(flat, [bucket.wholes[index] for index in there]), grads)
+    # Accumulating without reducing
+
+    def _accumulate(self, bucket: Bucket, indices: list[int], grads: list[Tensor]) -> None:
+        if bucket in self.local_gradients:
+            flat, placeholders, _ = self._apply_zero_grad(bucket)
+            view_args = [bucket.unsharded_view_args[index] for index in indices]
+            private_api.add_all(make_views(flat, view_args), grads)
         else:
-            flat, copies = self._staging(bucket, there, grads, bucket.kind.master)
+            flat, copies = self._flat_buffer(bucket, indices, grads, bucket.key.master_dtype)
             private_api.copy_all(*copies)
-            shown = views(flat[bucket.own], bucket.pieces)
-        for parameter, piece in zip(bucket.parameters, shown, strict=True):
+            placeholders = make_views(flat[bucket.local_range], bucket.sharded_view_args)
+        for parameter, placeholder in zip(bucket.sharded_params, placeholders, strict=True):
             if parameter.grad is None:
-                parameter.grad = piece
-        self.held[bucket] = _Held(flat, shown, _gradient_versions(bucket.parameters))
+                parameter.grad = placeholder
+        self.local_gradients[bucket] = _LocalGradients(flat, placeholders, _grad_versions(bucket.sharded_params))
 
-    def _still_held(self, bucket: Bucket) -> _Held:
-        """Less what `zero_grad` has dropped."""
-        held, now = self.held[bucket], _gradient_versions(bucket.parameters)
-        if now != held.versions:
-            for member, version, before in zip(bucket.members, now, held.versions, strict=True):
-                if version not in (before, -1):
+    def _apply_zero_grad(self, bucket: Bucket) -> _LocalGradients:
+        """Return a bucket's accumulated gradients, with zeros for each parameter whose `.grad` was set to None."""
+        local = self.local_gradients[bucket]
+        versions = _grad_versions(bucket.sharded_params)
+        if versions != local.grad_versions:
+            for info, version, expected in zip(bucket.infos, versions, local.grad_versions, strict=True):
+                if version not in (expected, _NO_GRAD):
                     raise ArgumentError(
-                        f"the gradient of {member.name} was changed after no_sync() and before it was averaged. "
+                        f"the gradient of {info.name} was changed after no_sync() and before it was averaged. "
                         "To drop it, call zero_grad() with set_to_none=True"
                     )
-            for whole, version in zip(views(held.flat, bucket.wholes), now, strict=True):
-                if version == -1:
-                    whole.zero_()
-        return held
+            for view, version in zip(make_views(local.flat, bucket.unsharded_view_args), versions, strict=True):
+                if version == _NO_GRAD:
+                    view.zero_()
+        return local
 
-    def forget_dropped(self) -> None:
-        for bucket in [bucket for bucket in self.held if max(_gradient_versions(bucket.parameters)) == -1]:
-            del self.held[bucket]
-            self._used.difference_update(bucket.parameters)
+    def free_dropped_gradients(self) -> None:
+        """Free what has been accumulated for each bucket whose every `.grad` has since been set to None."""
+        dropped = [bucket for bucket in self.local_gradients if max(_grad_versions(bucket.sharded_params)) == _NO_GRAD]
+        for bucket in dropped:
+            del self.local_gradients[bucket]
+            self._used.difference_update(bucket.sharded_params)
 
-    def _reduce_held(self, bucket: Bucket) -> None:
-        flat, shown, _ = self._still_held(bucket)
-        del self.held[bucket]
-        for parameter, piece in zip(bucket.parameters, shown, strict=True):
-            if parameter.grad is piece:
+    def _reduce_accumulated(self, bucket: Bucket) -> None:
+        flat, placeholders, _ = self._apply_zero_grad(bucket)
+        del self.local_gradients[bucket]
+        for parameter, placeholder in zip(bucket.sharded_params, placeholders, strict=True):
+            if parameter.grad is placeholder:
                 parameter.grad = None
-        self._reduce(bucket, flat.to(bucket.kind.reduce))
+        self._reduce(bucket, flat.to(bucket.key.reduce_dtype))
+
+    # The end of a backward pass
 
     def finish(self) -> None:
-        """At the end of a backward pass that is not deferring."""
-        all_of_them = self._settings.find_unused and self._settings.stage < 2
-        for bucket in reversed(self._buckets) if self.held or all_of_them else ():
-            if all_of_them and bucket not in self.held:
-                self._hold(bucket, [], [])
-            if bucket in self.held:
-                self._reduce_held(bucket)
-        self._lane.compare_trails()  # before anything waits for calls that may not match
-        self._land()
+        """End a backward pass that is not deferring: reduce what is left, and put all results into `.grad`."""
+        if self.local_gradients or self._reduces_at_end:
+            for bucket in reversed(self._buckets):
+                if self._reduces_at_end and bucket not in self.local_gradients:
+                    self._accumulate(bucket, [], [])  # this rank skipped the unit, and contributes zeros
+                if bucket in self.local_gradients:
+                    self._reduce_accumulated(bucket)
+        self._comm_stream.compare_op_logs()  # before anything waits for calls that may not match
+        self._wait_for_reduces()
         if self._settings.find_unused and self._buckets:
             self._clear_unused()
-        self._new.clear()
+        self._given_grad.clear()
 
     def _clear_unused(self) -> None:
-        parameters, dp = [parameter for bucket in self._buckets for parameter in bucket.parameters], self._axes.dp
-        used = torch.tensor([each in self._used for each in parameters], dtype=torch.uint8, device=self._lane.device)
+        """Set `.grad` back to None for each parameter that no rank has used."""
+        dp = self._comms.dp
+        parameters = [parameter for bucket in self._buckets for parameter in bucket.sharded_params]
+        used_here = [parameter in self._used for parameter in parameters]
+        used = torch.tensor(used_here, dtype=torch.uint8, device=self._comm_stream.device)
         dp.all_reduce(used, op="max", stream=current_stream(dp))
         dp.synchronize()
-        new = set(self._new)
-        for parameter, by_any in zip(parameters, used.tolist(), strict=True):
-            if not by_any and parameter in new:
+        given_grad = set(self._given_grad)
+        for parameter, used_anywhere in zip(parameters, used.tolist(), strict=True):
+            if not used_anywhere and parameter in given_grad:
                 parameter.grad = None
         self._used.clear()
 
     def reset(self) -> None:
-        """After a backward pass that failed: what it had not yet put into `.grad` is dropped."""
+        """After a backward pass that failed, drop what it had not yet put into `.grad`."""
         while self._flights:
-            self._lane.wait(self._flights.popleft().ticket)
-        self._new.clear()
+            self._comm_stream.wait(self._flights.popleft().event)
+        self._given_grad.clear()
         for bucket in self._buckets:
-            for weight in bucket.weights:
-                weight.grad = None
+            for parameter in bucket.unsharded_params:
+                parameter.grad = None
 
-    def require_finished(self, doing: str) -> None:
-        self.forget_dropped()
-        if self.held:
-            raise ArgumentError(f"{doing}: the gradients are not averaged yet; run the last backward outside no_sync()")
+    def require_finished(self, op_name: str) -> None:
+        """Raise an ArgumentError if any gradient has not been averaged."""
+        self.free_dropped_gradients()
+        if self.local_gradients:
+            raise ArgumentError(
+                f"{op_name}: the gradients are not averaged yet; run the last backward outside no_sync()"
+            )
         for bucket in self._buckets:
-            for member, weight in zip(bucket.members, bucket.weights, strict=True):
-                if weight.grad is not None:
-                    weight.grad = None
+            for info, parameter in zip(bucket.infos, bucket.unsharded_params, strict=True):
+                if parameter.grad is not None:
+                    parameter.grad = None
                     raise ArgumentError(
-                        f"{doing}: the gradient of {member.name} was not averaged. Either the backward pass failed, "
+                        f"{op_name}: the gradient of {info.name} was not averaged. Either the backward pass failed, "
                         "or the loss came from no tensor that the model returned"
                     )

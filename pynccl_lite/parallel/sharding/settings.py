@@ -1,4 +1,4 @@
-"""The choices of `shard`, and the communicators that follow from them."""
+"""The options of `shard`, and the communicators that follow from them."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,20 @@ from ...comm import Communicator, Mesh
 from ...errors import ArgumentError
 
 _FLOATS = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CHOICES = {
+    "stage": (0, 1, 2, 3),
+    "param_dtype": _FLOATS,
+    "reduce_dtype": _FLOATS,
+    "find_unused": (False, True),
+    "reshard_after_forward": (False, True),
+    "prefetch": ("pre", "post", "none"),
+}
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
+    """The options of `shard` that all ranks must agree on, checked. `shard` documents them."""
+
     stage: int
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
@@ -20,23 +30,37 @@ class Settings:
     prefetch: str
 
     def __post_init__(self) -> None:
-        choices = {"stage": (0, 1, 2, 3), "param_dtype": _FLOATS, "reduce_dtype": _FLOATS}
-        choices |= {"find_unused": (False, True), "reshard_after_forward": (False, True)}
-        for name, allowed in (choices | {"prefetch": ("pre", "post", "none")}).items():
+        for name, choices in _CHOICES.items():
             value = getattr(self, name)
-            if not any(type(value) is type(each) and value == each for each in allowed):
-                raise ArgumentError(f"{name} is {value!r}, expected one of {', '.join(map(repr, allowed))}")
+            # The types are compared too, because True == 1.
+            if not any(type(value) is type(choice) and value == choice for choice in choices):
+                raise ArgumentError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
 
 
-class Axes:
-    """Of the mesh, as a stage uses it. An axis that it does not use is None."""
+class MeshComms:
+    """The communicators along the axes of the mesh, as a stage uses them. An axis that it does not use is None.
+
+    Attributes:
+        world: All ranks.
+        dp: All data-parallel ranks.
+        shard: The ranks that each hold one shard of a bucket. None at stage 0.
+        replicate: The ranks that hold the same shard, and so all-reduce its gradient.
+        tp: The tensor-parallel ranks.
+        pp: The pipeline stages.
+        distinct: Each communicator that a step may use, once.
+    """
 
     def __init__(self, mesh: Mesh | Communicator, stage: int) -> None:
-        lines = {} if isinstance(mesh, Communicator) else {name: mesh[name] for name in ("dp", *mesh.shape)}
-        self.world = mesh if isinstance(mesh, Communicator) else mesh.comm
-        self.dp = lines.get("dp", self.world)
-        self.shard = lines.get("dp_shard", self.world) if stage else None
-        used = {name: comm for name, comm in lines.items() if comm.world_size > 1}
-        self.replicate = used.get("dp_replicate") if stage else self.dp
-        self.tp, self.pp = used.get("tp"), used.get("pp")
-        self.all = list(dict.fromkeys((self.world, self.dp, self.shard or self.dp, *used.values())))
+        if isinstance(mesh, Communicator):
+            self.world = mesh
+            axes = {}
+        else:
+            self.world = mesh.comm
+            axes = {name: mesh[name] for name in ("dp", *mesh.shape)}
+        with_peers = {name: comm for name, comm in axes.items() if comm.world_size > 1}
+        self.dp = axes.get("dp", self.world)
+        self.shard = None if stage == 0 else axes.get("dp_shard", self.world)
+        self.replicate = self.dp if stage == 0 else with_peers.get("dp_replicate")
+        self.tp = with_peers.get("tp")
+        self.pp = with_peers.get("pp")
+        self.distinct = list(dict.fromkeys((self.world, self.dp, self.shard or self.dp, *with_peers.values())))

@@ -1,73 +1,106 @@
 """Which modules are units, and which parameters each one owns."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from ...errors import ArgumentError
 from ..plans import paths_matching
+from .bucket import Bucket
 
-Units = Iterable[type[nn.Module] | str | tuple[str, bool]] | type[nn.Module] | str | None
-
-
-def find_units(model: nn.Module, units: Units, reshard: bool) -> dict[nn.Module, bool]:
-    """The root first, then the others as they stand in the model, each with its `reshard_after_forward`."""
-    chosen = dict.fromkeys(_found_alone(model), reshard) if units is None else dict(_named(model, units, reshard))
-    for module in model.modules():  # hooks belong outside what `torch.compile` has wrapped
-        if (inner := getattr(module, "_orig_mod", None)) in chosen:
-            chosen[module] = chosen.pop(inner)
-    # The root is needed again as soon as its forward pass is over.
-    return {model: chosen.pop(model, False)} | {each: chosen[each] for each in model.modules() if each in chosen}
+Units = Iterable[type[nn.Module] | str | tuple[str, bool]] | type[nn.Module] | str | None  # as `shard` takes them
 
 
-def _is_callable(module: nn.Module) -> bool:
+@dataclass(eq=False)
+class Unit:
+    """A module whose parameters are gathered and reduced together. The model itself is the root unit."""
+
+    buckets: list[Bucket]
+    reshard_after_forward: bool
+    active_passes: int = 0  # the forward and backward passes that are inside it now
+    next_in_forward: "Unit | None" = None  # the unit that followed it last time, and so the one to prefetch
+
+
+def find_units(model: nn.Module, units: Units, reshard_after_forward: bool) -> dict[nn.Module, bool]:
+    """The root, and then the other units in the model's order, each with its own `reshard_after_forward`.
+
+    Raises:
+        ArgumentError: An entry of `units` is malformed, or matches no module that can be called.
+    """
+    if units is None:
+        chosen = dict.fromkeys(_default_units(model), reshard_after_forward)
+    else:
+        chosen = dict(_named_units(model, units, reshard_after_forward))
+    # Hooks belong outside what `torch.compile` has wrapped, so its wrapper takes the module's place.
+    for module in model.modules():
+        wrapped = getattr(module, "_orig_mod", None)
+        if wrapped in chosen:
+            chosen[module] = chosen.pop(wrapped)
+    # By default the root is not resharded, because it is needed again as soon as its forward pass is over.
+    root = {model: chosen.pop(model, False)}
+    return root | {module: chosen[module] for module in model.modules() if module in chosen}
+
+
+def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-def _found_alone(model: nn.Module) -> list[nn.Module]:
-    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    blocks = [module for module in model.modules() if type(module).__name__ in names and module is not model]
-    return blocks or list(_items(model))
+def _default_units(model: nn.Module) -> list[nn.Module]:
+    """The blocks that a Hugging Face model names, or else the items of the outermost lists."""
+    class_names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    blocks = [module for module in model.modules() if type(module).__name__ in class_names and module is not model]
+    return blocks or list(_outermost_list_items(model))
 
 
-def _items(module: nn.Module) -> Iterator[nn.Module]:
-    """Those of the outermost lists."""
+def _outermost_list_items(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if isinstance(module, nn.ModuleList | nn.Sequential) and _is_callable(child):
+        if isinstance(module, nn.ModuleList | nn.Sequential) and _has_forward(child):
             yield child
-        elif not isinstance(child, nn.ModuleDict):  # torch keeps parametrizations in one, which are no layers
-            yield from _items(child)
+        elif not isinstance(child, nn.ModuleDict):  # torch keeps parametrizations in one, and those are no layers
+            yield from _outermost_list_items(child)
 
 
-def _named(model: nn.Module, units: Any, reshard: bool) -> Iterator[tuple[nn.Module, bool]]:
-    entries = units.items() if isinstance(units, dict) else [units] if isinstance(units, type | str) else units
+def _named_units(model: nn.Module, units: Any, default_reshard: bool) -> Iterator[tuple[nn.Module, bool]]:
+    entries = units
+    if isinstance(units, dict):
+        entries = units.items()
+    elif isinstance(units, type | str):
+        entries = [units]
     if not isinstance(entries, Iterable):
         raise ArgumentError(f"units is {units!r}, expected a list")
-    paths = dict(model.named_modules(remove_duplicate=False))
+    by_path = dict(model.named_modules(remove_duplicate=False))
     for entry in entries:
         found: list[Any]
+        reshard = default_reshard
         match entry:
             case type():
-                found, own = [module for module in paths.values() if isinstance(module, entry)], reshard
+                found = [module for module in by_path.values() if isinstance(module, entry)]
             case str():
-                kinds = {module: [kind.__name__ for kind in type(module).__mro__] for module in paths.values()}
-                found, own = [module for module, names in kinds.items() if entry in names], reshard
-            case (str(pattern), bool(own)):
-                found = [paths[path] for path in paths_matching(pattern, paths)]
+                found = [module for module in by_path.values() if entry in _class_names(module)]
+            case (str(pattern), bool(reshard)):
+                found = [by_path[path] for path in paths_matching(pattern, by_path)]
             case _:
                 expected = "a class, a class name, or a pair of a module path and reshard_after_forward"
                 raise ArgumentError(f"units has {entry!r:.80}, expected {expected}")
         if not found:
-            classes = ", ".join(dict.fromkeys(type(module).__name__ for module in paths.values()))
+            classes = ", ".join(dict.fromkeys(type(module).__name__ for module in by_path.values()))
             raise ArgumentError(f"units has {entry!r}, which matches no module. The model's classes are {classes}")
-        if odd := next((module for module in found if not _is_callable(module)), None):
-            raise ArgumentError(f"units has {entry!r}, but a {type(odd).__name__} is never called; name its items")
-        yield from ((module, own) for module in found)
+        container = next((module for module in found if not _has_forward(module)), None)
+        if container:
+            name = type(container).__name__
+            raise ArgumentError(f"units has {entry!r}, but a {name} is never called; name its items")
+        for module in found:
+            yield module, reshard
 
 
-def members(unit: nn.Module, units: Iterable[nn.Module]) -> list[nn.Module]:
-    """Its modules that are in no unit within it, children before their parent."""
+def _class_names(module: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__]
+
+
+def owned_modules(unit: nn.Module, units: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules of a unit that belong to no unit within it. Children come before their parent, as in `apply`."""
     found: dict[nn.Module, None] = {}
 
     def visit(module: nn.Module) -> None:
@@ -81,10 +114,10 @@ def members(unit: nn.Module, units: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def owned_parameters(model: nn.Module, units: dict[nn.Module, bool]) -> dict[nn.Module, list[nn.Parameter]]:
-    """One that two units use goes to the root."""
+    """The parameters of each unit. A parameter that two units use goes to the root."""
     owners: dict[nn.Parameter, nn.Module] = {}
     for unit in units:
-        for module in members(unit, units):
+        for module in owned_modules(unit, units):
             for parameter in module.parameters(recurse=False):
                 if owners.setdefault(parameter, unit) is not unit:
                     owners[parameter] = model

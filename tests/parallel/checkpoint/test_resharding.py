@@ -12,7 +12,7 @@ from torch import nn
 
 import pynccl_lite as pl
 from pynccl_lite.parallel.checkpoint import files
-from pynccl_lite.parallel.checkpoint.boxes import boxes, in_common
+from pynccl_lite.parallel.checkpoint.resharding import overlaps, subarrays_of
 from pynccl_lite.parallel.sharding.layout import Place
 from pynccl_lite.parallel.tp_shard import TPShard
 
@@ -122,10 +122,10 @@ def places(draw, shape):
 
 
 @given(st.lists(st.integers(1, 5), max_size=4).flatmap(lambda shape: st.tuples(*[places(tuple(shape))] * 2)))
-def test_boxes_pair_exactly_the_common_elements(pair):
+def test_subarrays_pair_exactly_the_common_elements(pair):
     (one, ones), (other, others) = pair
     paired = []
-    for first, second in in_common(boxes(one), boxes(other)):
+    for first, second in overlaps(subarrays_of(one), subarrays_of(other)):
         assert torch.equal(ones.as_strided(*first), others.as_strided(*second))
         paired += ones.as_strided(*first).flatten().tolist()
     assert sorted(paired) == sorted(set(ones.tolist()) & set(others.tolist()))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import pynccl_lite as pl
-from pynccl_lite.parallel.sharding.lane import Lane
+from pynccl_lite.parallel.sharding.comm_stream import CommStream
 
 from ...jobs import ends_with, fresh
 from ..models import PLAN
@@ -38,8 +38,8 @@ def delay(*_):
 
 
 def delaying_the_side_stream():
-    enter = Lane.__enter__
-    return mock.patch.object(Lane, "__enter__", lambda lane: delay(enter(lane)))
+    enter = CommStream.__enter__
+    return mock.patch.object(CommStream, "__enter__", lambda lane: delay(enter(lane)))
 
 
 def delay_computing(model):
@@ -66,7 +66,11 @@ def test_a_stream_that_is_late(comm, late):
 @pytest.mark.gpu
 @pytest.mark.sizes(1)
 def test_the_delays_do_expose_a_missing_wait(comm):
-    with delaying_the_side_stream(), mock.patch.object(Lane, "wait"), pytest.raises(AssertionError, match="not close"):
+    with (
+        delaying_the_side_stream(),
+        mock.patch.object(CommStream, "wait"),
+        pytest.raises(AssertionError, match="not close"),
+    ):
         assert_trains_alike(tiny(), comm, [3])
     torch.cuda.synchronize()
 

@@ -1,0 +1,83 @@
+"""The side stream on which data-parallel collectives run, so that they overlap with compute."""
+
+import zlib
+
+import torch
+
+from ...comm import Communicator, internal
+from ...comm.arrays.layout import TORCH
+from ...errors import MismatchError
+
+_OUT_OF_STEP = (
+    "the ranks ran different units, got gradients for different ones, or did not all step the optimizer. "
+    "To skip units at stages 0 and 1, pass find_unused=True; "
+    "at 2 and 3, also choose units= so that every rank runs each, in one order"
+)
+
+
+class CommStream:
+    """A `with` block of it runs on the comm stream, after all that the compute stream has been given so far.
+
+    Memory is allocated and freed on the compute stream alone, which must first `wait` for the comm stream's use of it.
+    On the CPU there are no streams and no events: a block's work is done when the block ends.
+
+    Attributes:
+        stream: The CUDA stream, or None on the CPU.
+        last_event: Marks the end of the last block's work. None on the CPU.
+        op_log: The gathers, reductions and optimizer steps of this rank since the ranks last compared theirs.
+    """
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self.device = torch.device(comm.device)
+        self.stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
+        self.last_event: torch.cuda.Event | None = None
+        self.op_log: list[str] = []
+        # Streams and events are reused, because making torch's objects for them costs more than a collective does.
+        self._streams_by_handle: dict[int, torch.cuda.Stream] = {}
+        self._free_events: list[torch.cuda.Event] = []
+        if self.stream:
+            self._current_handle = TORCH.stream_reader(self.device.index)
+            self._compute_event = torch.cuda.Event()
+
+    def _current_stream(self) -> torch.cuda.Stream:
+        handle = self._current_handle()
+        stream = self._streams_by_handle.get(handle)
+        if stream is None:
+            stream = self._streams_by_handle[handle] = torch.cuda.current_stream(self.device)
+        return stream
+
+    def __enter__(self) -> None:
+        if self.stream:
+            self._compute_stream = self._current_stream()
+            self._compute_event.record(self._compute_stream)
+            self._compute_event.wait(self.stream)
+            torch.cuda.set_stream(self.stream)
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, MismatchError):
+            error.args = (f"{error}\nProbably {_OUT_OF_STEP}",)
+        if self.stream:
+            torch.cuda.set_stream(self._compute_stream)
+            self.last_event = self._free_events.pop() if self._free_events else torch.cuda.Event()
+            self.last_event.record(self.stream)
+
+    def wait(self, event: torch.cuda.Event | None) -> None:
+        """Make the current stream wait for a `last_event`. The event is then reused, so wait for each only once."""
+        if event is not None:
+            event.wait(self._current_stream())
+            self._free_events.append(event)
+
+    def compare_op_logs(self) -> None:
+        """Check that all ranks have done the same, and start a new log. If not, abort the communicator and raise.
+
+        Units are often of one size, so NCCL would silently mix up those of ranks that took different paths.
+        """
+        checksum = str(zlib.crc32(" ".join(self.op_log).encode()))
+        self.op_log = []
+        comm = self._comm
+        if comm.world_size == 1 or (self.stream and torch.cuda.is_current_stream_capturing()):
+            return
+        if not internal.compare_without_waiting(comm, "compare_units", checksum):
+            comm.abort()  # its calls may be waiting for ones that will never come
+            raise MismatchError(_OUT_OF_STEP)
