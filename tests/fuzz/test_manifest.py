@@ -20,8 +20,8 @@ from .tools import altered, edited, fewer
 
 STORED = Path(__file__).parents[1] / "parallel/checkpoint/version_1"
 TEXT = (STORED / "manifest.json").read_bytes()
-STAMP = {key: value for key, value in json.loads(TEXT).items() if key in ("format", "version", "sha256")}
-CONTENT = {key: value for key, value in json.loads(TEXT).items() if key not in STAMP}
+HEADER = {key: value for key, value in json.loads(TEXT).items() if key in ("format", "version", "sha256")}
+CONTENT = {key: value for key, value in json.loads(TEXT).items() if key not in HEADER}
 UNTOUCHED = -7.0
 
 
@@ -50,13 +50,13 @@ def load(tmp_path_factory):
 
 def as_documented(stored):
     """Elements that no chunk holds are NaN."""
-    whole = np.full(math.prod(stored["shape"]), np.nan, stored["dtype"])
+    full = np.full(math.prod(stored["shape"]), np.nan, stored["dtype"])
     for chunk in stored["chunks"]:
-        index = np.arange(whole.size).reshape(stored["shape"])
+        index = np.arange(full.size).reshape(stored["shape"])
         if chunk.get("dim") is not None:
             index = index.take([i for low, high in chunk["ranges"] for i in range(low, high)], chunk["dim"])
-        whole[index.flatten()[chunk["start"] : chunk["stop"]]] = load_file(STORED / chunk["file"])[chunk["key"]]
-    return torch.from_numpy(whole.reshape(stored["shape"]))
+        full[index.flatten()[chunk["start"] : chunk["stop"]]] = load_file(STORED / chunk["file"])[chunk["key"]]
+    return torch.from_numpy(full.reshape(stored["shape"]))
 
 
 def assert_loaded(content, model, optimizer):
@@ -86,9 +86,9 @@ def with_changes(*path, to):
     return content
 
 
-def sealed(content):
+def with_checksum(content):
     digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-    return json.dumps(STAMP | {"sha256": digest} | content).encode()
+    return json.dumps(HEADER | {"sha256": digest} | content).encode()
 
 
 BIAS = CONTENT["tensors"]["0.bias"]
@@ -109,10 +109,10 @@ MOMENT = "optimizer", "state", "0.weight", "elementwise", "exp_avg"
 @example(with_changes("extra", to={"$pairs": 1}))
 @example(with_changes("optimizer", "groups", 0, "options", "lr", to={"$pairs": [[[], 0]]}))
 def test_manifest_with_a_mended_checksum_is_refused_or_loaded_as_documented(load, content):
-    if loaded := load(sealed(content)):
+    if loaded := load(with_checksum(content)):
         assert_loaded(content, *loaded)
 
 
 def test_mended_checksum_is_accepted(load):
     content = with_changes("extra", to="other")
-    assert_loaded(content, *load(sealed(content)))
+    assert_loaded(content, *load(with_checksum(content)))

@@ -1,3 +1,5 @@
+"""Small models with random weights, and a tensor-parallel plan that uses every style on `Tiny`."""
+
 import torch
 from torch import nn
 
@@ -14,6 +16,8 @@ PLAN = {
 
 
 class Block(nn.Module):
+    """Attention with a packed projection and a norm of each head, and then an MLP."""
+
     head_dim = 2
 
     def __init__(self, width):
@@ -30,6 +34,8 @@ class Block(nn.Module):
 
 
 class Tiny(nn.Module):
+    """A language model whose head is tied to its embedding."""
+
     def __init__(self, seed=0, width=24, depth=2):
         super().__init__()
         torch.manual_seed(seed)
@@ -48,6 +54,7 @@ def tokens(device, rows=2, length=19):
 
 
 def hugging_face(kind, **changes):
+    """A two-layer causal model of a Hugging Face `model_type`, in eval mode."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -59,5 +66,6 @@ def hugging_face(kind, **changes):
 
 
 def greedy(model, prompt, count):
+    """The next `count` tokens of each row, by `generate`."""
     mask = torch.ones_like(prompt)
     return model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False)[:, -count:].tolist()

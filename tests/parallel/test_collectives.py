@@ -8,7 +8,7 @@ import pynccl_lite as pl
 from pynccl_lite import parallel
 
 
-def drawn(comm, shapes, seed):
+def random_tensors(comm, shapes, seed):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randn(shape, generator=generator, dtype=torch.float64).to(comm.device) for shape in shapes]
 
@@ -64,22 +64,22 @@ def cases(size):
 
 def check_all_cases(comm, wrap):
     table = cases(comm.world_size)
-    everyones = [
-        [x.requires_grad_() for x in drawn(comm, map(shape, range(comm.world_size)), seed)]
+    all_inputs = [
+        [x.requires_grad_() for x in random_tensors(comm, map(shape, range(comm.world_size)), seed)]
         for seed, (shape, _, _) in enumerate(table.values())
     ]
     calls = [call for _, call, _ in table.values()]
-    own = [xs[comm.rank].detach().clone().requires_grad_() for xs in everyones]
-    results = wrap(lambda inputs: [call(2 * x, comm) + 1 for call, x in zip(calls, inputs, strict=True)])(own)
+    local_inputs = [xs[comm.rank].detach().clone().requires_grad_() for xs in all_inputs]
+    results = wrap(lambda inputs: [call(2 * x, comm) + 1 for call, x in zip(calls, inputs, strict=True)])(local_inputs)
     loss = 0
-    for (name, (_, _, reference)), xs, result in zip(table.items(), everyones, results, strict=True):
+    for (name, (_, _, reference)), xs, result in zip(table.items(), all_inputs, results, strict=True):
         expected = [y + 1 for y in reference([2 * x for x in xs])]
         torch.testing.assert_close(result, expected[comm.rank], msg=name)
-        weights = drawn(comm, [y.shape for y in expected], 99)
+        weights = random_tensors(comm, [y.shape for y in expected], 99)
         sum((y * weight).sum() for y, weight in zip(expected, weights, strict=True)).backward()
         loss = loss + (result * weights[comm.rank]).sum()
     loss.backward()
-    for name, xs, x in zip(table, everyones, own, strict=True):
+    for name, xs, x in zip(table, all_inputs, local_inputs, strict=True):
         torch.testing.assert_close(x, xs[comm.rank], msg=name)
         torch.testing.assert_close(x.grad, xs[comm.rank].grad, msg=name)
 

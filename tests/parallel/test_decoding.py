@@ -34,8 +34,8 @@ def decode(cache, last, prompts, advance, step):
 @pytest.mark.sizes(2)
 @torch.no_grad()
 def test_eager_compiled_and_replayed(comm):
-    whole, prompts = hugging_face("llama").to(comm.device), tokens(comm.device, 2, 4)
-    model, expected = pl.tensor_parallel(copy.deepcopy(whole), comm), greedy(whole, prompts, NEW)
+    unsplit, prompts = hugging_face("llama").to(comm.device), tokens(comm.device, 2, 4)
+    model, expected = pl.tensor_parallel(copy.deepcopy(unsplit), comm), greedy(unsplit, prompts, NEW)
     assert len(set(expected[0] + expected[1])) > 4
     cache, last = new_cache(model), prompts[:, :1].clone()
 
@@ -70,9 +70,9 @@ class Stage:
         self.pp.broadcast(self.last, 1)
 
 
-def half_of(whole, stage):
-    half = hugging_face("llama", num_hidden_layers=1).to(whole.device)
-    state = whole.state_dict()
+def half_of(unsplit, stage):
+    half = hugging_face("llama", num_hidden_layers=1).to(unsplit.device)
+    state = unsplit.state_dict()
     half.load_state_dict({name: state[name.replace("layers.0", f"layers.{stage}")] for name in half.state_dict()})
     if stage == 0:
         half.model.norm = torch.nn.Identity()
@@ -82,9 +82,10 @@ def half_of(whole, stage):
 @torch.no_grad()
 def serve_in_a_pipeline(rank):
     comm = rank.join(timeout=100)
-    mesh, whole = pl.Mesh(comm, tp=2, pp=2), hugging_face("llama").to(comm.device)
-    model = pl.tensor_parallel(half_of(whole, mesh["pp"].rank), mesh)
-    stages, graphs, pool = {batch: Stage(model, mesh["pp"], batch) for batch in (3, 1)}, {}, None
+    mesh, unsplit = pl.Mesh(comm, tp=2, pp=2), hugging_face("llama").to(comm.device)
+    model = pl.tensor_parallel(half_of(unsplit, mesh["pp"].rank), mesh)
+    stages = {batch: Stage(model, mesh["pp"], batch) for batch in (3, 1)}
+    graphs, pool = {}, None
     for batch, stage in stages.items():
         stage.advance(stage.last)
         with pl.capture(mesh["tp"], mesh["pp"], pool=pool) as graphs[batch]:
@@ -94,7 +95,7 @@ def serve_in_a_pipeline(rank):
     for batch, length in ((1, 3), (3, 5), (1, 4)):
         stage, prompts = stages[batch], tokens(comm.device, batch, length)
         actual = decode(stage.cache, stage.last, prompts, stage.advance, graphs[batch].replay)
-        assert actual == greedy(whole, prompts, NEW)
+        assert actual == greedy(unsplit, prompts, NEW)
     assert [mesh[axis].history()[-1]["operation"] for axis in ("tp", "pp")] == ["replay"] * 2
 
     rank.meet()

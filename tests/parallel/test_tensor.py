@@ -16,10 +16,10 @@ from .models import PLAN, VOCABULARY, Tiny, greedy, hugging_face, tokens
 SAVING = {"context_fn": parallel.save_collectives}
 
 
-def assert_trains_alike(split, whole, ids, run=lambda model, ids: model(ids), rate=0.05, **tolerance):
+def assert_trains_alike(split, unsplit, ids, run=lambda model, ids: model(ids), rate=0.05, **tolerance):
     """A wrong gradient of any parameter shows in the outputs after it."""
     history = []
-    for model in (split, whole):
+    for model in (split, unsplit):
         optimizer, outputs = torch.optim.SGD(model.parameters(), rate), []
         for _ in range(3):
             outputs.append(logits := run(model, ids))
@@ -31,19 +31,19 @@ def assert_trains_alike(split, whole, ids, run=lambda model, ids: model(ids), ra
     assert (history[1][2] - history[1][0]).abs().max() > 0.1
 
 
-def test_every_style_computes_and_learns_as_the_whole_model(comm):
-    whole = Tiny().double().to(comm.device)
+def test_every_style_computes_and_learns_as_the_unsplit_model(comm):
+    unsplit = Tiny().double().to(comm.device)
     split = Tiny(seed=comm.rank).double()  # split on the CPU, and from other weights than rank 0's
     assert pl.tensor_parallel(split, comm, PLAN).to(comm.device) is split
     assert split.head.weight is split.embed.weight
-    assert split.state_dict().keys() == whole.state_dict().keys()
+    assert split.state_dict().keys() == unsplit.state_dict().keys()
     up = split.layers[0].up
     assert isinstance(up, nn.Linear)
     assert up.weight.untyped_storage().nbytes() == up.out_features * 24 * 8 == 48 * 24 * 8 // comm.world_size
     ids = tokens(comm.device)
     with torch.inference_mode():
-        torch.testing.assert_close(split(ids), whole(ids))
-    assert_trains_alike(split, whole, ids)
+        torch.testing.assert_close(split(ids), unsplit(ids))
+    assert_trains_alike(split, unsplit, ids)
 
 
 @pytest.mark.sizes(2)
@@ -53,15 +53,15 @@ def test_every_style_computes_and_learns_as_the_whole_model(comm):
     ids=["compiled", "checkpointed", "saving", "compiled and saving"],
 )
 def test_training_compiled_or_checkpointed(comm, compiled, checkpointing, calls):
-    whole, ids = Tiny(depth=1).double().to(comm.device), tokens(comm.device)
-    split = pl.tensor_parallel(copy.deepcopy(whole), comm, PLAN)
+    unsplit, ids = Tiny(depth=1).double().to(comm.device), tokens(comm.device)
+    split = pl.tensor_parallel(copy.deepcopy(unsplit), comm, PLAN)
 
     def step(ids):
         return split(ids) if checkpointing is None else checkpoint(split, ids, use_reentrant=False, **checkpointing)
 
     step = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
     before = comm.history()[-1]["sequence"]
-    assert_trains_alike(split, whole, ids, lambda model, ids: (step if model is split else model)(ids))
+    assert_trains_alike(split, unsplit, ids, lambda model, ids: (step if model is split else model)(ids))
     assert calls - 1 <= (comm.history()[-1]["sequence"] - before) / 3 <= calls  # the last need not be recomputed
 
 
@@ -69,8 +69,8 @@ def test_training_compiled_or_checkpointed(comm, compiled, checkpointing, calls)
 def test_each_group_of_a_mesh_splits_a_model_of_its_own(comm):
     with pl.Mesh(comm, tp=2) as mesh:
         split = pl.tensor_parallel(Tiny(seed=comm.rank).double().to(comm.device), mesh, PLAN)
-        ids, whole = tokens(comm.device), Tiny(seed=comm.rank // 2 * 2).double().to(comm.device)
-        torch.testing.assert_close(split(ids), whole(ids))
+        ids, unsplit = tokens(comm.device), Tiny(seed=comm.rank // 2 * 2).double().to(comm.device)
+        torch.testing.assert_close(split(ids), unsplit(ids))
 
 
 class Grouped(nn.Module):
@@ -93,19 +93,19 @@ def test_packed_projections_of_unequal_widths_and_a_split_in_two_steps(comm):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     torch.manual_seed(0)
-    whole, x = Grouped(), torch.randn(2, 6, 5)
-    telling = copy.deepcopy(whole)
-    vars(telling).update(head_dim=3, num_heads=4, num_kv_heads=2)
+    unsplit, x = Grouped(), torch.randn(2, 6, 5)
+    with_head_counts = copy.deepcopy(unsplit)
+    vars(with_head_counts).update(head_dim=3, num_heads=4, num_kv_heads=2)
     for split, style in (
-        (copy.deepcopy(whole), parallel.Colwise(parts=(4, 2, 2), head_dim=3)),
-        (telling, "packed_qkv"),
+        (copy.deepcopy(unsplit), parallel.Colwise(parts=(4, 2, 2), head_dim=3)),
+        (with_head_counts, "packed_qkv"),
     ):
         pl.tensor_parallel(split, comm, {"qkv": style})
         split.qkv = checkpoint_wrapper(split.qkv)  # whose name for a parameter is not the state_dict's
         pl.tensor_parallel(split, comm, {"out": "rowwise"})
-        torch.testing.assert_close(split(x), whole(x))
+        torch.testing.assert_close(split(x), unsplit(x))
     with torch.autocast("cpu"):
-        assert split(x).dtype == whole(x).dtype == torch.bfloat16
+        assert split(x).dtype == unsplit(x).dtype == torch.bfloat16
 
 
 @pytest.mark.host
@@ -114,7 +114,7 @@ def test_a_model_split_on_the_meta_device_is_filled_by_a_sync(comm):
     with torch.device("meta"):
         split = pl.tensor_parallel(Tiny(), comm, PLAN)
     split.to_empty(device="cpu")
-    for source in range(2):  # each rank in turn stands for a trainer, with the whole model
+    for source in range(2):  # each rank in turn stands for a trainer, with the unsplit model
         pl.broadcast_weights(Tiny(seed=5) if comm.rank == source else split, comm, source, buffer_bytes=100)
     torch.testing.assert_close(split(tokens("cpu")), Tiny(seed=5)(tokens("cpu")))
 
@@ -122,14 +122,14 @@ def test_a_model_split_on_the_meta_device_is_filled_by_a_sync(comm):
 @pytest.mark.host
 @pytest.mark.sizes(2)
 def test_a_model_may_have_been_used_or_made_for_inference(comm):
-    whole, ids = Tiny().double(), tokens("cpu")
-    used = copy.deepcopy(whole)
+    unsplit, ids = Tiny().double(), tokens("cpu")
+    used = copy.deepcopy(unsplit)
     earlier = used(ids)
     with torch.inference_mode():
-        made_there, split_there = copy.deepcopy(whole), pl.tensor_parallel(used, comm, PLAN)
+        made_there, split_there = copy.deepcopy(unsplit), pl.tensor_parallel(used, comm, PLAN)
     with torch.no_grad():
         torch.testing.assert_close(pl.tensor_parallel(made_there, comm, PLAN)(ids), earlier)
-    assert_trains_alike(split_there, whole, ids)
+    assert_trains_alike(split_there, unsplit, ids)
 
 
 @pytest.mark.host
@@ -204,14 +204,14 @@ def test_a_module_that_counts_its_heads_is_checked_and_warned_of(comm):
 
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma2", "phi3"])
-def test_ready_plans_decode_and_learn_as_the_whole_model(comm, kind):
-    whole = hugging_face(kind).to(comm.device)
-    split, ids = pl.tensor_parallel(copy.deepcopy(whole), comm), tokens(comm.device)
+def test_ready_plans_decode_and_learn_as_the_unsplit_model(comm, kind):
+    unsplit = hugging_face(kind).to(comm.device)
+    split, ids = pl.tensor_parallel(copy.deepcopy(unsplit), comm), tokens(comm.device)
     assert sum(map(torch.numel, split.parameters())) < (
-        whole.num_parameters() * (0.8 if kind == "gpt2" else 0.55)  # GPT-2's positions stay whole
+        unsplit.num_parameters() * (0.8 if kind == "gpt2" else 0.55)  # GPT-2's positions are not split
     )
-    assert greedy(split, ids[:, :4], 6) == greedy(whole, ids[:, :4], 6)
-    assert_trains_alike(split, whole, ids, lambda model, ids: model(ids).logits, rate=0.01, atol=1e-3, rtol=1e-3)
+    assert greedy(split, ids[:, :4], 6) == greedy(unsplit, ids[:, :4], 6)
+    assert_trains_alike(split, unsplit, ids, lambda model, ids: model(ids).logits, rate=0.01, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.host

@@ -1,3 +1,5 @@
+"""`broadcast_weights`."""
+
 import os
 import signal
 
@@ -40,11 +42,13 @@ def test_any_dtype_and_layout_arrives_bit_for_bit_in_place(comm, buffer_bytes):
     root = comm.world_size - 1
     tensors, memory = mixed(comm.rank, "cpu" if comm.rank == 2 else comm.device, strided=comm.rank % 2)
     in_another_order = dict(sorted(tensors.items(), reverse=comm.rank == 0))
-    before = len(comm.history()) and comm.history()[-1]["sequence"]
+    before = comm.history()[-1]["sequence"] if comm.history() else 0
     pl.broadcast_weights(in_another_order, comm, root, buffer_bytes=buffer_bytes)
     assert_same(memory, mixed(root, "cpu")[1])
     sent = [call["nbytes"] for call in comm.history() if call["sequence"] > before and call["operation"] == "broadcast"]
-    assert comm.world_size == 1 or (max(sent) <= buffer_bytes and (len(sent) == 1) == (buffer_bytes > 1000))
+    if comm.world_size > 1:
+        assert max(sent) <= buffer_bytes
+        assert (len(sent) == 1) == (buffer_bytes > 1000)
 
 
 @pytest.mark.sizes(2)
@@ -81,9 +85,10 @@ def test_ties_on_either_side(comm):
 
 
 @pytest.mark.sizes(3)
-def test_a_tensor_parallel_server_takes_its_shares_of_a_whole_model(comm):
+def test_a_tensor_parallel_server_takes_its_shards_of_a_full_model(comm):
     trainer, ids = Tiny(seed=7).double().to(comm.device), tokens(comm.device)
-    if (servers := comm.split(0 if comm.rank else None)) is None:
+    servers = comm.split(0 if comm.rank else None)
+    if servers is None:
         pl.broadcast_weights(trainer, comm, buffer_bytes=5000)
         return
     with servers:
@@ -95,7 +100,7 @@ def test_a_tensor_parallel_server_takes_its_shares_of_a_whole_model(comm):
 
 @pytest.mark.host
 @pytest.mark.sizes(4)
-def test_a_split_model_goes_to_ranks_with_the_same_shares(comm):
+def test_a_split_model_goes_to_ranks_with_the_same_shards(comm):
     with pl.Mesh(comm, tp=2) as mesh:
         model = pl.tensor_parallel(Tiny(seed=mesh.dp_rank), mesh, PLAN)
         pl.broadcast_weights(model, mesh["dp"], root=1)
@@ -129,7 +134,10 @@ def test_what_differs_raises_on_every_rank_and_writes_nothing(comm):
         given = {name: x for name, x in (own | change).items() if x is not None} if comm.rank == 2 else own
         with pytest.raises((pl.MismatchError, pl.ArgumentError), match=message) as caught:
             pl.broadcast_weights(given, comm, **(options if comm.rank == 2 else {}))
-        assert caught.value.ranks == [2] if caught.type is pl.MismatchError else comm.rank == 2
+        if caught.type is pl.MismatchError:
+            assert caught.value.ranks == [2]
+        else:
+            assert comm.rank == 2
         assert_same(own, weights())
 
 

@@ -24,6 +24,7 @@ def tiny(seed=0, **sizes):
 
 
 def causal(kind):
+    """A Hugging Face model in float64 and without dropout. The kind "lora" is a Llama with adapters."""
     if kind != "lora":
         changes = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0} if kind == "gpt2" else {}
         return hugging_face(kind, initializer_range=0.1, **changes).double().train()
@@ -34,6 +35,7 @@ def causal(kind):
 
 
 def batch(step, device, rank=0, ranks=1):
+    """A rank's rows of the step's batch, or by default all of them."""
     ids = torch.randint(VOCABULARY, (ROWS, 6), generator=torch.Generator().manual_seed(step))
     return ids.chunk(ranks)[rank].to(device)
 
@@ -56,6 +58,7 @@ def rank_in(mesh):
 
 
 def train(model, optimizer, where, steps=range(3), run=backward):
+    """`where` is what `rank_in` returns, or `(device,)` for one process. `run(model, ids)` makes the gradients."""
     for step in steps:
         optimizer.zero_grad()
         run(model, batch(step, *where))
@@ -75,7 +78,7 @@ def assert_same(model, expected, tolerance=TOLERANCE, label=""):
 
 
 def trained_alone(model, device, optimizer=SGD, run=backward, tolerance=TOLERANCE, steps=range(3)):
-    """The weights that it comes to, each of which must have moved far more than the tolerance."""
+    """The weights of a copy after training in one process. Each must have moved far more than the tolerance."""
     alone = copy.deepcopy(model).to(device)
     train(alone, optimizer(alone.parameters()), (device,), steps, run)
     for (name, after), before in zip(alone.named_parameters(), model.parameters(), strict=True):
@@ -87,6 +90,10 @@ def trained_alone(model, device, optimizer=SGD, run=backward, tolerance=TOLERANC
 def assert_trains_alike(
     model, mesh, stages=STAGES, optimizer=SGD, run=backward, reference=None, prepare=None, **options
 ):
+    """At each stage, a sharded copy must end with the reference's weights. Return the last stage's copy.
+
+    `reference` takes the place of `run` in the one process, and `prepare` changes each copy before it is sharded.
+    """
     where = rank_in(mesh)
     expected = trained_alone(model, where[0], optimizer, reference or run)
     for stage in stages:
@@ -101,8 +108,9 @@ def assert_trains_alike(
 
 @contextmanager
 def calls_of(comm):
-    """A list that gets the block's data calls."""
-    calls, before = [], comm.history()[-1]["sequence"]
+    """Yield a list, which after the block has the records of its collectives on tensors."""
+    calls = []
+    before = comm.history()[-1]["sequence"]
     yield calls
     calls += [call for call in comm.history() if call["sequence"] > before and call.get("dtype")]
 

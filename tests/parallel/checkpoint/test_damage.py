@@ -140,7 +140,7 @@ def save_and_die_at_call(number, folder, model):
 
 @pytest.mark.host
 @pytest.mark.sizes(1)
-def test_a_save_killed_at_any_moment_leaves_one_checkpoint_whole(comm, tmp_path):
+def test_a_save_killed_at_any_moment_leaves_one_complete_checkpoint(comm, tmp_path):
     models, found = {"old": nn.Linear(3, 3), "new": nn.Linear(3, 3)}, []
     for number in itertools.count():
         pl.save_checkpoint(tmp_path, models["old"], extra="old")

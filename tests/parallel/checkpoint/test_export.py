@@ -1,10 +1,13 @@
+"""`export_checkpoint`, and the `export` command."""
+
 import pytest
 import torch
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 import pynccl_lite as pl
+from pynccl_lite.cli import app
 
-from ...programs import python
 from ..training import SGD, batch, causal, rank_in, tiny, train, trained_alone
 
 
@@ -32,7 +35,8 @@ def test_from_pretrained_opens_it(comm, tmp_path, kind, tp, file_bytes):
 def test_the_command(tmp_path):
     pl.save_checkpoint(tmp_path / "saved", tiny())
     out = tmp_path / "new/tiny.safetensors"
-    assert python("-m", "pynccl_lite", "export", tmp_path / "saved", out).stdout == f"{out}\n"
+    result = CliRunner().invoke(app, ["export", str(tmp_path / "saved"), str(out)], catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (0, f"{out}\n")
     torch.testing.assert_close(load_file(out), tiny().state_dict(), atol=0, rtol=0)
     assert out.stat().st_mode == (tmp_path / "saved/manifest.json").stat().st_mode
 

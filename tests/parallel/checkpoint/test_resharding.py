@@ -25,17 +25,19 @@ EXTRA = {"step": 2, "note": ["é", None, 0.1], "milestones": {3: 1, 5: {"$pairs"
 
 def run_part(comm, folder, steps, make, size, stage, options):
     """On the first `size` ranks. A stage of None leaves the model unsharded."""
+    resumes = steps[0] > 0
     if part := comm.split(0 if comm.rank < size else None):
         with part, pl.Mesh(part, **options) as mesh:
             model = make().to(comm.device)
-            if steps[0]:
+            if resumes:
                 nn.init.zeros_(next(model.parameters()))
             if "tp" in options:
                 pl.tensor_parallel(model, mesh, PLAN)
             if stage is not None:
                 pl.shard(model, mesh, stage=stage)
-            optimizer = ADAMW(model.parameters(), **{"lr": 9.0, "betas": (0.1, 0.2)} if steps[0] else {})
-            if steps[0]:
+            wrong_options = {"lr": 9.0, "betas": (0.1, 0.2)} if resumes else {}  # which the load must replace
+            optimizer = ADAMW(model.parameters(), **wrong_options)
+            if resumes:
                 assert pl.load_checkpoint(folder, model, optimizer) == EXTRA
             train(model, optimizer, rank_in(mesh), steps)
             pl.save_checkpoint(folder, model, optimizer, EXTRA)
@@ -61,16 +63,16 @@ def test_each_step_on_another_mesh(comm, tmp_path, make, meshes):
 
 @pytest.mark.host
 @pytest.mark.sizes(4)
-def test_each_rank_reads_only_its_part(comm, tmp_path):
+def test_each_rank_reads_only_its_shard(comm, tmp_path):
     torch.manual_seed(0)
-    whole = nn.Linear(2048, 2048, bias=False)
+    full = nn.Linear(2048, 2048, bias=False)
     if comm.rank == 0:
-        pl.save_checkpoint(tmp_path, whole)
+        pl.save_checkpoint(tmp_path, full)
     model = pl.shard(nn.Linear(2048, 2048, bias=False), comm)
     with mock.patch.object(files, "checksums", side_effect=files.checksums) as read:
         pl.load_checkpoint(tmp_path, model)
-    assert sum(call.args[0].nbytes for call in read.call_args_list) == whole.weight.nbytes // 4
-    assert_same(model, whole, 0)
+    assert sum(call.args[0].nbytes for call in read.call_args_list) == full.weight.nbytes // 4
+    assert_same(model, full, 0)
 
 
 @pytest.mark.host
@@ -109,19 +111,20 @@ def test_version_1_still_opens(comm):
 
 
 @st.composite
-def places(draw, shape):
-    share = None
+def shards(draw, shape):
+    """Where a shard lies in a tensor whose elements are their own flat index, and those elements."""
+    tp_shard = None
     if shape and draw(st.booleans()):
         dim = draw(st.integers(0, len(shape) - 1))
         cuts = sorted(draw(st.lists(st.integers(0, shape[dim]), min_size=4, max_size=4)))
-        share = TPShard(shape, dim, ((cuts[0], cuts[1]), (cuts[2], cuts[3])))
-    whole = torch.arange(math.prod(shape)).view(shape)
-    flat = (share.copy_from(whole) if share else whole).flatten()
+        tp_shard = TPShard(shape, dim, ((cuts[0], cuts[1]), (cuts[2], cuts[3])))
+    full = torch.arange(math.prod(shape)).view(shape)
+    flat = (tp_shard.copy_from(full) if tp_shard else full).flatten()
     start, stop = sorted(draw(st.tuples(*[st.integers(0, len(flat))] * 2)))
-    return Place(shape, share, start, stop), flat[start:stop].clone()
+    return Place(shape, tp_shard, start, stop), flat[start:stop].clone()
 
 
-@given(st.lists(st.integers(1, 5), max_size=4).flatmap(lambda shape: st.tuples(*[places(tuple(shape))] * 2)))
+@given(st.lists(st.integers(1, 5), max_size=4).flatmap(lambda shape: st.tuples(*[shards(tuple(shape))] * 2)))
 def test_subarrays_pair_exactly_the_common_elements(pair):
     (one, ones), (other, others) = pair
     paired = []

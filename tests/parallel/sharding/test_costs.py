@@ -67,7 +67,11 @@ def test_calls_in_a_step_and_in_a_further_micro_batch(comm, options, expected, u
 def test_prefetch_orders_gathers_reductions_and_the_layers_work(comm, prefetch, order):
     def note(module, args, output):
         mark = torch.zeros(list(model).index(module) + 1)
-        output.grad_fn.register_hook(lambda *_: (comm.broadcast(mark), None)[1])
+
+        def mark_the_backward(*_):
+            comm.broadcast(mark)  # its count in the history tells which layer has computed
+
+        output.grad_fn.register_hook(mark_the_backward)
 
     model = pl.shard(stack(3), comm, prefetch=prefetch)
     for layer in model:
@@ -91,7 +95,8 @@ def test_two_units_are_gathered_at_most_whatever_the_depth(comm, frozen, depth):
         note()
         output.grad_fn.register_hook(note)
 
-    seen, model = [], stack(depth)
+    seen = []
+    model = stack(depth)
     model[1:].requires_grad_(not frozen)
     for layer in model:
         layer.register_forward_hook(watch)

@@ -47,8 +47,9 @@ def test_each_stage(comm, optimizer):
 @pytest.mark.host
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "lora"])
 def test_hugging_face_models(comm, kind):
-    assert_trains_alike(causal(kind), comm)
-    assert_trains_alike(causal(kind), comm, stages=[comm.world_size - 1], optimizer=ADAMW)
+    model = causal(kind)
+    assert_trains_alike(model, comm)
+    assert_trains_alike(model, comm, stages=[comm.world_size - 1], optimizer=ADAMW)
 
 
 @pytest.mark.gpu
@@ -113,6 +114,8 @@ def test_units_and_prefetch(comm, options):
 
 
 class Awkward(nn.Module):
+    """Its parameters are scalar, empty, strided, or of sizes that the ranks do not divide."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)

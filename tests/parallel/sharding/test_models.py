@@ -1,4 +1,4 @@
-"""What real models do."""
+"""Sharding under what real models do: checkpointing, compiling, branches, buffers and generation."""
 
 import copy
 import dataclasses
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import pynccl_lite as pl
 
 from ...jobs import ends_with, fresh
-from ..models import PLAN, VOCABULARY, greedy, hugging_face
+from ..models import VOCABULARY, greedy
 from ..training import (
     ADAMW,
     SGD,
@@ -286,7 +286,7 @@ def test_gathered_keeps_writes_and_the_masters_precision(comm, stage):
 @pytest.mark.host
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("stage", STAGES)
-def test_load_state_dict_takes_whole_tensors(comm, stage):
+def test_load_state_dict_takes_full_tensors(comm, stage):
     model, other = pl.shard(tiny(), comm, stage=stage), tiny(seed=1)
     model(batch(0, "cpu"))
     model.load_state_dict(other.state_dict())
@@ -324,60 +324,6 @@ def test_a_gradient_that_shares_its_memory(comm):
 
 @pytest.mark.host
 @pytest.mark.sizes(2)
-def test_on_meta_an_enclosing_module_sets_its_units_weights_once(comm):
-    def init_fn(module):
-        for x in module.parameters():
-            x.normal_() if isinstance(module, nn.Linear) else x.abs_().add_(10)
-
-    model = on_meta(lambda: nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9)))
-    assert all(
-        10 <= x.min() < x.max() < 16 for x in pl.full_state_dict(pl.shard(model, comm, init_fn=init_fn)).values()
-    )
-
-
-def on_meta(make):
-    with torch.device("meta"):
-        return make()
-
-
-def built_from_meta(comm, stage, tp):
-    model, most = on_meta(lambda: tiny(depth=4)), []
-
-    def init_fn(module):
-        most.append(sum(x.ndim == 2 and not x.is_meta for x in model.layers.parameters()))
-        getattr(module, "reset_parameters", lambda: None)()
-
-    with pl.Mesh(comm, tp=tp) as mesh:
-        pl.tensor_parallel(model, mesh, PLAN)
-        torch.manual_seed(5 + comm.rank)
-        pl.shard(model, mesh, stage=stage, init_fn=init_fn)
-        assert model.head.weight is model.embed.weight
-        assert max(most) == 4  # matrices at once: those of one block
-        return {name: x.tolist() for name, x in pl.full_state_dict(model).items()}
-
-
-@pytest.mark.sizes(4)
-def test_meta_init_gives_one_model_on_any_mesh_a_unit_at_a_time(comm):
-    weights = built_from_meta(comm, 3, 1)
-    assert weights == built_from_meta(comm, 0, 1) == built_from_meta(comm, 2, 2)
-    first, second = (torch.tensor(weights[f"layers.{index}.down.weight"]) for index in (0, 1))
-    assert 0.2 < first.abs().max() <= 16**-0.5 and not torch.equal(first, second)  # the bound of a fan-in of 16
-
-
-@pytest.mark.host
-@pytest.mark.sizes(2)
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
-def test_meta_init_of_hugging_face_models_needs_no_init_fn(comm, kind):
-    model, plain = pl.shard(on_meta(lambda: hugging_face(kind)), comm), hugging_face(kind)
-    weights = pl.full_state_dict(model)
-    for name, x in plain.state_dict().items():
-        assert weights[name].std().item() == pytest.approx(x.std().item(), rel=0.2), name
-    plain.load_state_dict(weights)
-    torch.testing.assert_close(model(batch(0, "cpu")).logits, plain(batch(0, "cpu")).logits)  # so inv_freq is right
-
-
-@pytest.mark.host
-@pytest.mark.sizes(2)
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_training_goes_on_after_a_pass_that_failed(comm, error, when):
@@ -400,7 +346,7 @@ def test_training_goes_on_after_a_pass_that_failed(comm, error, when):
 
 @pytest.mark.host
 @pytest.mark.sizes(4)
-def test_check_model_judges_pieces_together_and_finds_drift(comm):
+def test_check_model_judges_shards_together_and_finds_drift(comm):
     with pl.Mesh(comm, dp_replicate=2) as mesh:
         model = pl.shard(copy.deepcopy(tiny()), mesh)
         assert pl.check_model(model, mesh) == pl.check_model(model) == []

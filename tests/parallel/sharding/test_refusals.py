@@ -62,7 +62,7 @@ def test_ranks_that_differ_all_raise(comm):
 
 
 @pytest.mark.parametrize("name", ["Muon", "Adafactor", "LBFGS"])
-def test_optimizers_that_need_whole_matrices(comm, name):
+def test_optimizers_that_need_full_matrices(comm, name):
     model = pl.shard(nn.Linear(4, 4, bias=False), comm, stage=1)
     model(torch.ones(4)).sum().backward()
     with refused(f"{name} needs whole parameters.*stage=0"):
@@ -91,7 +91,8 @@ def test_changes_after_sharding(comm):
         (lambda model: model.float(), "embed.weight has been moved, cast or replaced"),
         (lambda model: setattr(model.head, "bias", None), "head.bias has been moved, cast or replaced"),
     ]:
-        change(model := pl.shard(tiny(), comm))
+        model = pl.shard(tiny(), comm)
+        change(model)
         with refused(message):
             model(batch(0, "cpu"))
 
@@ -110,10 +111,9 @@ def test_gradients_that_would_not_be_averaged(comm):
     optimizer.zero_grad()
     with refused("head.bias was used outside the forward pass of its unit"):
         (loss_of(model, ids) + model.head.bias.sum()).backward()
+    x = torch.ones(1, 2, 8).double().requires_grad_()
     with refused("create_graph=True"):
-        torch.autograd.grad(
-            model.layers(x := torch.ones(1, 2, 8).double().requires_grad_()).sum(), x, create_graph=True
-        )
+        torch.autograd.grad(model.layers(x).sum(), x, create_graph=True)
     with pl.gathered(model):
         loss, late = loss_of(model, ids), SGD(model.parameters())
         with refused("inside gathered"):
@@ -125,7 +125,9 @@ def test_gradients_that_would_not_be_averaged(comm):
 
 
 def test_ranks_that_would_skip_different_steps(comm):
-    model, scaler = pl.shard(tiny().float(), own := fresh(comm, timeout=30)), torch.amp.GradScaler("cpu")
+    own = fresh(comm, timeout=30)
+    model = pl.shard(tiny().float(), own)
+    scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(model, batch(0, "cpu"))).backward()
     with refused("only under fp16"):
         scaler.step(torch.optim.AdamW(model.parameters(), fused=True))
@@ -137,6 +139,8 @@ def test_ranks_that_would_skip_different_steps(comm):
 
 
 class Stashing(nn.Linear):
+    """After its output it computes a loss from its weight, which it does not return."""
+
     def forward(self, x):
         y = super().forward(x)
         self.extra = self.weight.square().sum()

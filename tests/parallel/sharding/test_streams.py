@@ -1,4 +1,4 @@
-"""The side stream, and a step as one CUDA graph."""
+"""The comm stream, and a step as one CUDA graph."""
 
 import copy
 import functools
@@ -37,12 +37,17 @@ def delay(*_):
     torch.cuda._sleep(10_000_000)  # cycles, about 5 ms
 
 
-def delaying_the_side_stream():
+def delaying_the_comm_stream():
     enter = CommStream.__enter__
-    return mock.patch.object(CommStream, "__enter__", lambda lane: delay(enter(lane)))
+
+    def enter_and_delay(comm_stream):
+        enter(comm_stream)
+        delay()
+
+    return mock.patch.object(CommStream, "__enter__", enter_and_delay)
 
 
-def delay_computing(model):
+def delay_the_compute_stream(model):
     def both_ways(module, args, output):
         if output.requires_grad:
             output.register_hook(delay)
@@ -54,12 +59,12 @@ def delay_computing(model):
 
 @pytest.mark.gpu
 @pytest.mark.sizes(1, 2, 4)
-@pytest.mark.parametrize("late", ["side", "computing"])
+@pytest.mark.parametrize("late", ["comm", "compute"])
 def test_a_stream_that_is_late(comm, late):
-    if late == "computing":
-        assert_trains_alike(tiny(depth=3), comm, prepare=delay_computing)
+    if late == "compute":
+        assert_trains_alike(tiny(depth=3), comm, prepare=delay_the_compute_stream)
         return
-    with delaying_the_side_stream():
+    with delaying_the_comm_stream():
         assert_trains_alike(tiny(depth=3), comm)
 
 
@@ -67,7 +72,7 @@ def test_a_stream_that_is_late(comm, late):
 @pytest.mark.sizes(1)
 def test_the_delays_do_expose_a_missing_wait(comm):
     with (
-        delaying_the_side_stream(),
+        delaying_the_comm_stream(),
         mock.patch.object(CommStream, "wait"),
         pytest.raises(AssertionError, match="not close"),
     ):
@@ -106,7 +111,8 @@ def assert_replays_alike(model, mesh, make_optimizer, stages=STAGES, prepare=lam
     optimizer = make_optimizer(alone.parameters())
     expected = scheduled(step_for(alone, optimizer, clip_by_torch), optimizer, where[:1], 5)
     for stage in stages:
-        prepare(sharded := copy.deepcopy(model))
+        sharded = copy.deepcopy(model)
+        prepare(sharded)
         optimizer = make_optimizer(pl.shard(sharded, mesh, stage=stage).parameters())
         plain = mock.Mock(side_effect=step_for(sharded, optimizer, pl.clip_grad_norm_, micro_batches))
         norms = scheduled(pl.capture_step(plain, sharded, optimizer), optimizer, where, 5)
@@ -129,16 +135,20 @@ def test_a_captured_step_with_new_inputs_and_a_changing_rate(comm, optimizer):
 @pytest.mark.sizes(4)
 @pytest.mark.parametrize(("replicate", "tp"), [(2, 1), (1, 2)])
 def test_a_captured_step_on_a_mesh(comm, replicate, tp):
+    def split(model):
+        if tp > 1:
+            pl.tensor_parallel(model, mesh, PLAN)
+
     with pl.Mesh(comm, dp_replicate=replicate, tp=tp) as mesh:
-        assert_replays_alike(tiny(), mesh, SGD, [1, 3], lambda model: tp > 1 and pl.tensor_parallel(model, mesh, PLAN))
+        assert_replays_alike(tiny(), mesh, SGD, [1, 3], split)
 
 
 @pytest.mark.gpu
 @pytest.mark.sizes(2)
 def test_a_captured_step_with_delays_and_micro_batches(comm):
-    with delaying_the_side_stream():
+    with delaying_the_comm_stream():
         assert_replays_alike(tiny(), comm, SGD, [2, 3], micro_batches=2)
-    assert_replays_alike(tiny(), comm, functools.partial(ADAMW, capturable=True), [2, 3], delay_computing)
+    assert_replays_alike(tiny(), comm, functools.partial(ADAMW, capturable=True), [2, 3], delay_the_compute_stream)
 
 
 @pytest.mark.gpu
@@ -200,7 +210,8 @@ def test_what_cannot_be_captured(comm):
 
     with pytest.raises(pl.ArgumentError, match="AdamW cannot be captured; make it with fused=True or capturable=True"):
         warmed_up(ADAMW(model.parameters()))
-    step = warmed_up(optimizer := FUSED_ADAMW(model.parameters()))
+    optimizer = FUSED_ADAMW(model.parameters())
+    step = warmed_up(optimizer)
     step(ids)
     with pytest.raises(pl.ArgumentError, match=r"input 0 is a torch.int64 tensor of \(2, 6\), expected .* \(12, 6\)"):
         step(ids[:2])
