@@ -81,7 +81,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     fsync(path)
 
 
-class CheckpointReader:
+class Reader:
     """Reads any shard of a checkpoint's tensors. All that is missing, cut or altered is a CheckpointError."""
 
     def __init__(self, folder: Path) -> None:
@@ -148,7 +148,7 @@ class CheckpointReader:
 
         return copy_into
 
-    def read_full(self, stored: StoredTensor) -> Tensor:
+    def whole(self, stored: StoredTensor) -> Tensor:
         """Verify a full tensor, and return a copy of it on the CPU."""
         copy_into = self.verify_shard(stored, Place(tuple(stored.shape), None, 0, math.prod(stored.shape)))
         return copy_into(torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu"))
