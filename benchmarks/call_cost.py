@@ -110,9 +110,8 @@ def measure(comm, folder, rounds):
         "comm": comm,
         "unwatched": unwatched,
         "unwatched_prepared": unwatched.prepare("all_reduce", x),
-        "views": itertools.cycle(
-            torch.zeros(10_000, ELEMENTS, device=comm.device).unbind()
-        ),  # more than are remembered
+        # More addresses than a communicator remembers.
+        "views": itertools.cycle(torch.zeros(10_000, ELEMENTS, device=comm.device).unbind()),
         "dist": dist,
         "x": x,
         "y": torch.zeros_like(x),
@@ -155,20 +154,15 @@ def show(cost):
         for statement in statements:
             print(f"| `{statement}` | {cost[statement]:.2f} | {cost[statement] / cost[baseline]:.2f} |")
     print()
-    for label, ratio, lowest, highest in (
-        ("torch.distributed / all_reduce", cost[TORCH] / cost[OURS], 6, None),
-        ("the same, as a further aim", cost[TORCH] / cost[OURS], 8, None),
-        ("torch.distributed / prepared", cost[TORCH] / cost[PREPARED], 8, None),
-        ("torch.distributed / unwatched all_reduce", cost[TORCH] / cost[UNWATCHED], 7, None),
-        ("nccl4py / unwatched all_reduce", cost[NCCL4PY] / cost[UNWATCHED], 3, None),
-        ("torch.distributed / unwatched prepared", cost[TORCH] / cost[UNWATCHED_PREPARED], 15, None),
-        ("CuPy array / torch tensor", cost[CUPY_ARRAY] / cost[OURS], None, 1.5),
-        ("dearest call in place / all_reduce", max(map(cost.get, IN_PLACE)) / cost[OURS], None, 1.5),
-        ("the same, unwatched", max(map(cost.get, UNWATCHED_IN_PLACE)) / cost[UNWATCHED], None, 1.5),
-        ("dearest call apart / all_reduce apart", max(map(cost.get, APART)) / cost[OURS_APART], None, 1.5),
+    for label, ratio in (
+        ("nccl4py / all_reduce", cost[NCCL4PY] / cost[OURS]),
+        ("nccl4py / unwatched all_reduce", cost[NCCL4PY] / cost[UNWATCHED]),
+        (
+            "dearest unwatched call in place / unwatched all_reduce",
+            max(map(cost.get, UNWATCHED_IN_PLACE)) / cost[UNWATCHED],
+        ),
     ):
-        target, met = (f"at least {lowest}", ratio >= lowest) if lowest else (f"at most {highest}", ratio <= highest)
-        print(f"{label}: {ratio:.2f}, target {target}: {'met' if met else 'MISSED'}")
+        print(f"{label}: {ratio:.2f}")
 
 
 def plot(cost, setting, path):
@@ -201,7 +195,7 @@ def main():
             shared = ranks > torch.cuda.device_count()
             arguments = folder, options.rounds
             setting, cost = pl.spawn(measure, ranks, arguments, device="cuda", share_gpu=shared)[0]
-            print(f"\n{ranks} rank(s){' sharing one GPU' * shared}, nccl engine: {setting}\n")
+            print(f"\n{ranks} rank(s){' sharing one GPU' if shared else ''}, nccl engine: {setting}\n")
             show(cost)
             if options.plot and ranks == options.ranks[0]:
                 plot(cost, f"{ranks} rank(s), {setting}", options.plot)

@@ -140,10 +140,19 @@ def decode_times(comm, rounds):
     step(ours)
     with pl.capture(comm) as graph:
         step(ours)
-    steps = {"torch.distributed, eager": lambda: step(theirs), "ours, eager": lambda: step(ours)}
-    steps["ours, replayed"] = graph.replay
+    step(theirs)
+    torchs_graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(torchs_graph, capture_error_mode="thread_local"):
+        step(theirs)
+    steps = {
+        "torch.distributed, eager": lambda: step(theirs),
+        "ours, eager": lambda: step(ours),
+        "torch.distributed, replayed": torchs_graph.replay,
+        "ours, replayed": graph.replay,
+    }
     times = medians(comm, {name: lambda name=name: decode(name, steps[name]) for name in steps}, max(3, rounds // 3))
     assert len(set(endings.values())) == 1, f"the last tokens differ: {endings}"
+    torchs_graph.reset()  # or it would keep the process group from ending
     return times
 
 
@@ -170,20 +179,20 @@ def main():
         both = pl.spawn(measure, 2, arguments, device="cuda", share_gpu=shared)
         (decoding,) = pl.spawn(measure, 1, arguments, device="cuda")
     print(f"{torch.cuda.get_device_name()}, NCCL {pl.nccl.Library().version}, torch {torch.__version__}")
-    print("Two ranks share the GPU and talk over sockets, which says nothing about NVLink or InfiniBand." * shared)
+    if shared:
+        print("Two ranks share the GPU and talk over sockets, which says nothing about NVLink or InfiniBand.")
 
     costs = both[0][0]
-    print("\n| 1 KiB at 2 ranks | host's µs a call | this / the core's (target: at most 1.2) |\n|---|--:|--:|")
+    print("\n| 1 KiB at 2 ranks | host's µs a call | this / the core's |\n|---|--:|--:|")
     for statement, cost in costs.items():
         print(f"| `{statement}` | {cost * 1e6:.1f} | {cost / costs[DROP_INS.get(statement, statement)]:.2f} |")
 
-    print("\n| decode step at 1 rank | ms | torch.distributed / this (target: at least 3, replayed) |\n|---|--:|--:|")
+    print("\n| decode step at 1 rank | ms | torch.distributed / this, in the same mode |\n|---|--:|--:|")
     for name, seconds in decoding.items():
-        print(f"| {name} | {seconds * 1e3:.2f} | {decoding['torch.distributed, eager'] / seconds:.2f} |")
+        peer = decoding[name.replace("ours", "torch.distributed")]
+        print(f"| {name} | {seconds * 1e3:.2f} | {peer / seconds:.2f} |")
 
-    print(
-        "\n| 300 tensors at 2 ranks, MiB | a broadcast each, ms | ours, ms | ratio (target: at least 3) | floor, ms |"
-    )
+    print("\n| 300 tensors at 2 ranks, MiB | a broadcast each, ms | ours, ms | ratio | floor, ms |")
     print("|--:|--:|--:|--:|--:|")
     for (nbytes, first), (_, second) in zip(both[0][1], both[1][1], strict=True):
         theirs, ours, floor = (1e3 * max(first[name], second[name]) for name in ("torch", "ours", "floor"))

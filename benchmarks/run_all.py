@@ -58,7 +58,9 @@ def main():
         parser.error("this machine shows no GPU; host_engine.py, start_up.py and explain_speed.py need none")
     options.out.mkdir(parents=True, exist_ok=True)
     known = commands(options.out, gpus)
-    names = dict.fromkeys([*(options.only or list(known)[:-1]), *["tests"] * options.tests])
+    names = options.only or [name for name in known if name != "tests"]
+    if options.tests and "tests" not in names:
+        names.append("tests")
     if failed := [name for name in names if not run(name, known[name], options.out)]:
         sys.exit(f"see {', '.join(str(options.out / f'{name}.txt') for name in failed)}")
 

@@ -248,7 +248,7 @@ def main():
         def on(ranks, rounds):
             shared = ranks > torch.cuda.device_count()
             result = pl.spawn(measure, ranks, (folder, rounds), device="cuda", share_gpu=shared)[0]
-            return f"{ranks} rank(s){' sharing one GPU' * shared}", result
+            return f"{ranks} rank(s){' sharing one GPU' if shared else ''}", result
 
         where, (times, depths) = on(options.ranks, max(1, options.rounds))
         header(f"ms a step at {where}", *sizes)
