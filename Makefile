@@ -15,13 +15,18 @@ endif
 
 JOBS ?= 2
 
-.PHONY: bench test stress lint
+.PHONY: bench test quick stress lint
 
 bench: $(SETUP)
 	$(PYTHON) -m pynccl_lite bench $(ARGS)
 
 test: $(SETUP)
 	$(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# The core alone: with a GPU its quicker GPU tests, and without one all its others.
+quick: $(SETUP)
+	$(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile $(if $(CUDA),-m 'gpu and not slow') \
+		tests/comm tests/cluster/test_rendezvous.py tests/fuzz/test_control_channel.py tests/test_timing.py $(ARGS)
 
 # Too slow for CI. The fuzz tests run here too, unseeded and with many more examples.
 stress: $(SETUP)

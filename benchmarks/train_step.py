@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import pynccl_lite as pl
 
@@ -184,7 +185,7 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d":
-            self.nbytes += max(x.nbytes for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor))
+            self.nbytes += max(x.nbytes for x in tree_leaves(args) if isinstance(x, torch.Tensor))
         return function(*args, **kwargs or {})
 
 

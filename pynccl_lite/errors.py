@@ -28,9 +28,14 @@ class CheckpointError(Error):
 
 
 class NcclError(Error, RuntimeError):
-    """libnccl returned the result `code`, called `name`. `warning` is the last one it logged.
+    """A function of libnccl has failed.
 
-    `cause` and `fix` are what `pynccl-lite explain` makes of that, or None. The warning may be from an earlier call.
+    Attributes:
+        code: The ncclResult_t.
+        name: Its name, such as "ncclSystemError".
+        warning: The last one that NCCL logged, which may be from an earlier call.
+        cause: What `pynccl-lite explain` makes of that, or None.
+        fix: What to do about that cause, or None.
     """
 
     def __init__(
@@ -59,15 +64,15 @@ class RankError(Error):
 
 
 class CollectiveTimeoutError(RankError):
-    """A wait for other ranks passed its deadline."""
+    """A wait for other ranks passed its deadline. `ranks` lists those that were late or silent, if known."""
 
 
 class PeerLostError(RankError):
-    """Another rank ended or closed its communicator."""
+    """Other ranks ended, or closed their communicator. `ranks` lists them."""
 
 
 class MismatchError(RankError):
-    """Ranks made different calls, or cannot belong to one communicator."""
+    """Ranks made different calls, or cannot belong to one communicator. `ranks` lists the odd ones."""
 
 
 RANK_ERRORS = {error.__name__: error for error in (CollectiveTimeoutError, MismatchError, PeerLostError)}

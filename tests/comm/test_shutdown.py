@@ -65,6 +65,7 @@ ENDING = """
 @pytest.mark.parametrize(
     "how", ["exit", "crash", "close stopped", "close stuck dead", "exit stuck stopped", "exit backlog dead"]
 )
+@pytest.mark.slow
 def test_end_comes_in_time_with_live_graphs_and_an_open_group(tmp_path, device, how):
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     program = script(tmp_path, ENDING)
@@ -139,6 +140,7 @@ def test_forked_ranks_and_children_that_just_end_are_no_failure(tmp_path):
 
 @pytest.mark.sizes(2)
 @pytest.mark.alone
+@pytest.mark.slow
 def test_cycles_leak_nothing(comm):
     on_gpu = comm.engine == "nccl"
     xp = __import__("cupy" if on_gpu else "numpy")

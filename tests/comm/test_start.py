@@ -54,6 +54,7 @@ def test_init_alone_is_one_rank_on_whatever_the_machine_has():
 
 
 @ON_EACH_DEVICE
+@pytest.mark.slow
 def test_init_under_torchrun(tmp_path, device):
     lines = torchrun(2, script(tmp_path, JOIN), device, restarts=int(device == "cpu")).stdout.splitlines()
     engine = "host" if device == "cpu" else "nccl"
@@ -72,6 +73,7 @@ def test_init_from_variables_alone(tmp_path, host):
 
 
 @ON_EACH_DEVICE
+@pytest.mark.slow
 def test_spawn_and_connect_need_no_torch(tmp_path, device):
     program = """
         import sys

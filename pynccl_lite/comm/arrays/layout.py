@@ -145,6 +145,11 @@ def _read_cupy(x: Any) -> tuple[int, Layout]:
     return data.ptr, (CUPY, x.dtype, x.shape, data.device_id, True)
 
 
+def _cupy_cache_key(x: Any) -> Hashable:
+    data = x.data
+    return data.ptr, x.dtype, x.shape, data.device_id, x._c_contiguous  # noqa: SLF001
+
+
 @dataclass(frozen=True)
 class ExchangeProtocol(ArrayLibrary):
     """An array known only through `__cuda_array_interface__` or DLPack. Its contents are ready on `stream`."""
@@ -221,6 +226,7 @@ TORCH, NUMPY, CUPY = _Torch(), _NumPy(), _CuPy()
 _READERS: dict[type, Reader] = {type(None): lambda _: (0, None)}  # type: ignore[dict-item,return-value]
 # Likewise: the quickest way to a value that is equal for two arrays only if `read` would say the same of both.
 CACHE_KEYS: dict[type, Callable[[Any], Hashable]] = dict(_READERS)
+_QUICKER_KEYS: dict[Reader, Callable[[Any], Hashable]] = {_read_torch: _torch_cache_key, _read_cupy: _cupy_cache_key}
 _LIBRARIES = (
     ("torch", "Tensor", _read_torch),
     ("cupy", "ndarray", _read_cupy),
@@ -233,7 +239,7 @@ def read(x: Any) -> tuple[int, Layout]:
     """The array's address and layout. Raises UnusableArray for what NCCL could not be given as it is."""
     if type(x) not in _READERS:
         reader = _reader_for(x)
-        CACHE_KEYS[type(x)] = _torch_cache_key if reader is _read_torch else reader
+        CACHE_KEYS[type(x)] = _QUICKER_KEYS.get(reader, reader)
         _READERS[type(x)] = reader
     return _READERS[type(x)](x)
 

@@ -13,7 +13,7 @@ from ..lifecycle import RUNNING
 from .cache import BoundOp, CompiledOp, OpCache
 from .calls import MemoryRange, OpCall, launch_calls
 from .launch import Launcher
-from .plans import Planner, all_reduce
+from .plans import SHAPE_BLIND, Planner, scatter
 
 
 class Dispatcher:
@@ -74,16 +74,18 @@ class Dispatcher:
 
     def run(self, planner: Planner, x: Any, out: Array | None, options: object, stream: Any) -> Array:
         """Make one data call. It reads its arrays anew each time, and looks up all that follows from them."""
-        # 1. Find the call in the cache, or else check it. For tensors, CACHE_KEYS' function is spelt out.
+        # 1. Find the call in the cache, or else check it. For tensors, CACHE_KEYS' function is spelt out, and has their
+        # size in the place of their shape where the planner reads no more, since that is quicker.
         key: Hashable
         try:
             if out is None and type(x) is self._tensor_class:
-                extent = x.numel() if planner is all_reduce else x.shape  # quicker, and all that its checks need
+                extent = x.numel() if planner in SHAPE_BLIND else x.shape
                 key = planner, options, x.data_ptr(), x.dtype, extent, x.get_device(), x.is_contiguous()
             elif type(x) is self._tensor_class and type(out) is self._tensor_class:
+                extent = out.shape if planner is scatter else out.numel()  # type: ignore[union-attr]
                 key = (
                     planner, options, x.data_ptr(), x.dtype, x.shape, x.get_device(), x.is_contiguous(),
-                    out.data_ptr(), out.dtype, out.shape, out.get_device(), out.is_contiguous(),  # type: ignore[union-attr]
+                    out.data_ptr(), out.dtype, extent, out.get_device(), out.is_contiguous(),  # type: ignore[union-attr]
                 )  # fmt: skip
             else:
                 key = planner, options, CACHE_KEYS[type(x)](x), out is None or CACHE_KEYS[type(out)](out)

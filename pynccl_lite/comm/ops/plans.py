@@ -162,6 +162,10 @@ def recv(world: World, x: Buffer, out: None, src: object) -> OpPlan:
     return OpPlan(info, [Step("Recv", x.nbytes, peer=peer)], reads=0, writes=x.nbytes)
 
 
+# The planners that read x's size and not its shape. Of `out`, all but `scatter` read only the size.
+SHAPE_BLIND = frozenset((all_reduce, reduce, broadcast, send, recv))
+
+
 def _info(operation: str, x: Buffer, **details: Any) -> OpInfo:
     return OpInfo(operation, x.size, x.dtype, x.nbytes, **details)
 

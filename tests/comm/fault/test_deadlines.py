@@ -180,6 +180,7 @@ def test_unwatched_communicator_has_no_record_and_keeps_its_own_deadlines(comm):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("wait", ["item", "synchronize", "full queue", "empty_cache", "new kernel"])
+@pytest.mark.slow
 def test_watchdog_frees_a_program_that_waits_in_torch(comm, wait):
     import torch
 
@@ -210,6 +211,7 @@ def test_watchdog_frees_a_program_that_waits_in_torch(comm, wait):
 
 @pytest.mark.gpu
 @pytest.mark.alone
+@pytest.mark.slow
 def test_backlog_of_stuck_calls_drains(comm):
     import cupy
 

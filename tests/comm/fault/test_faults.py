@@ -73,7 +73,9 @@ def suffer(rank, fault, culprit, replay):
 
 
 @ON_EACH_DEVICE
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [each if each in ("killed", "late") else pytest.param(each, marks=pytest.mark.slow) for each in FAULTS]
+)
 def test_fault_ends_in_time_and_names_the_rank(device, fault):
     def job(size, replay):
         culprit = 0 if fault.endswith("rank 0") else size - 1

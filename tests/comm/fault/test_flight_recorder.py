@@ -78,6 +78,7 @@ def test_last_2000_calls_are_kept_and_saved(comm, xp, tmp_path):
 
 
 @ON_EACH_DEVICE
+@pytest.mark.slow
 def test_a_million_calls_do_not_grow_memory(device):
     run_job(make_a_million_calls, 1, device, seconds=200)  # in a new process, with no freed memory to hide growth in
 

@@ -51,6 +51,7 @@ def test_survivors_of_two_deaths_go_on_in_order(device):
 
 
 @ON_EACH_DEVICE
+@pytest.mark.slow
 def test_stopped_rank_is_left_out(device):
     assert run_job(recover_twice, 4, device, signal.SIGSTOP, lost=[1]) == {0: 3, 2: 3, 3: 3}
 

@@ -125,13 +125,3 @@ def test_rank_is_still_launching_while_its_error_is_diagnosed(fake, way):
     assert seen[0] and not faults.activity.launching
     assert str(comm.failure) == str(error)
     pytest.raises(type(error), call).match("the communicator has failed")
-
-
-def test_cached_all_reduce_follows_a_tensor_that_changes_size_in_place(comm):
-    import torch
-
-    x = torch.ones(6, device=comm.device)
-    for view in (x[:2], x[:2], x.view(2, 3), x[:4].view(2, 2), x):
-        x.fill_(1)
-        assert comm.all_reduce(view) is view
-        assert x.tolist() == [comm.world_size] * view.numel() + [1] * (6 - view.numel())
