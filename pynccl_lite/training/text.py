@@ -1,9 +1,7 @@
-"""Opening a text file as people save it."""
+"""Opening config and data files. Unlike a log, such a file is refused if any of its bytes are not text."""
 
 import codecs
-import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,26 +10,49 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import ArgumentError
+from ..textfile import decompressed, detect_encoding
 
-# A mark in the place of bytes that are no text, since the decoder's own error does not know the line.
-_MARKING, _MARK = "pynccl_lite.mark", "\udfff"
-_NO_TEXT = re.compile(f"[\0{_MARK}]")
-codecs.register_error(_MARKING, lambda error: (_MARK, error.end))
+# The decoder's own error does not know the line. So it leaves a marker for bad bytes, which `require_text` finds.
+_BAD_BYTES_MARKER = "\udfff"
+_MARK_BAD_BYTES = "pynccl_lite.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES_MARKER, error.end))
+
+_NOT_TEXT = re.compile(f"[\0{_BAD_BYTES_MARKER}]")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
-    """UTF-8, -16 or -32, with or without a BOM or gzip. Every line ends in a line feed."""
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a text file, whatever its encoding and line ends. Pass what is read from it to `require_text`.
+
+    Args:
+        path: The file, which may be gzipped.
+
+    Yields:
+        The open file, in which every line ends in a line feed.
+
+    Raises:
+        ArgumentError: If the file cannot be opened or read.
+    """
     try:
         with path.open("rb") as raw:
-            stream = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), _MARKING) as file:
+            stream = decompressed(raw)
+            with io.TextIOWrapper(stream, detect_encoding(stream.peek(4)), _MARK_BAD_BYTES) as file:
                 yield file
     except (OSError, EOFError, zlib.error) as error:
         raise ArgumentError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 def require_text(text: str, path: Path, first_line: int) -> None:
-    if found := _NO_TEXT.search(text):
+    """Refuse text that holds a NUL, or bytes that could not be decoded.
+
+    Args:
+        text: What was read from a file of `open_text`.
+        path: That file, for the message.
+        first_line: The number of the line on which `text` begins.
+
+    Raises:
+        ArgumentError: With the file and line of the first bad byte.
+    """
+    if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
         raise ArgumentError(f"{path}:{line}: it has bytes that are no text, expected a file in UTF-8 or UTF-16")

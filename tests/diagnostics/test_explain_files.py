@@ -46,6 +46,9 @@ ENCODED = {
     "colour in a phrase": LOG.replace("extend", "\x1b[01;31m\x1b[Kextend\x1b[m\x1b[K").encode(),
     "no-break spaces": LOG.replace(" ", "\xa0").encode(),
     "hole": bytes(reading.CHUNK + 5) + LOG.encode(),
+    "utf-16 after a hole": bytes(64) + LOG.encode("utf-16-le"),
+    "utf-16 that begins with other characters": f"训练{LOG}".encode("utf-16-be"),
+    "utf-8 after utf-16": "step 1 ".encode("utf-16") + LOG.encode(),
 }
 ALTERED = {
     "torchrun": prefixed("[default3]:[rank3]: "),
@@ -53,6 +56,9 @@ ALTERED = {
     "srun": prefixed("12: 2026-03-01T08:00:00.120Z "),
     "stray bytes": b"\xff\xfe\x00\x80" + LOG.encode().replace(b"\n", b"\xc3\x00\x01\n"),
     "utf-16 after utf-8": b"odd" + LOG.replace("上", "").encode("utf-16"),
+    "utf-16 with a stray byte": "step 1 ".encode("utf-16") + b"\1" + LOG.replace("上", "").encode("utf-16-le"),
+    "utf-16 in both byte orders": "step 1 ".encode("utf-16") + LOG.replace("上", "").encode("utf-16-be"),
+    "utf-16 after utf-32": "step 1 ".encode("utf-32") + LOG.replace("上", "").encode("utf-16"),
     "utf-32": LOG.replace("上", "").encode("utf-32"),
     "no last line end": LOG.rstrip().encode(),
 }
@@ -64,6 +70,12 @@ def test_log_as_people_save_it_gives_the_same_answer(explain, form):
     assert (answer(findings), problems) == (ANSWER, [])
     if form in ENCODED:
         assert findings[0].evidence[0].endswith(f"0.log:5: {LOG.splitlines()[4]}")
+
+
+@pytest.mark.parametrize("end", ["", "\n", " \n"])
+def test_one_line_of_utf_8_after_a_long_log_in_utf_16_is_read(explain, end):
+    [finding] = explain(("étape 1 ok\n" * 300).encode("utf-16") + (FULL.strip() + end).encode()).findings
+    assert finding.evidence[0].endswith(f"0.log:301: {FULL.strip()}")
 
 
 @pytest.mark.parametrize("filler", ["x" * 63 + "\n", "x" * 64])

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ...textfile import decompressed, detect_encoding
 from .finding import Line
 
 CHUNK = 1 << 18
@@ -16,6 +17,8 @@ _ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\([A-Z]|\][^\x07\x1b\n]{0,500}
 _ARCHIVES = (b"PK\3\4", b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd")
 _CONTROLS = bytes([*range(7), *range(14, 27), *range(28, 32)])
 _LINE_OF_TEXT = re.compile(rb"[\r\n](?<=[ -~]{24}[\r\n])")
+_PRINTABLE_AS_X = bytes.maketrans(bytes(range(32, 127)), b"x" * 95)
+_SWALLOWED_LINE_FEED = re.compile(rb"\xe0[\xa8-\xab]")  # U+0A00 to U+0AFF, in UTF-8
 
 
 class BadInput(Exception):
@@ -40,11 +43,8 @@ class Block(NamedTuple):
 
 def chunks(stream: io.BufferedReader) -> Iterator[bytes]:
     """The text, unpacked and in UTF-8, cut anywhere."""
-    start = stream.peek(2)[:2]  # from a pipe, this may be one byte
-    packed = start and b"\x1f\x8b".startswith(start)
     blank = True
-    for raw in _read(gzip.GzipFile(fileobj=stream) if packed else stream):
-        chunk = _utf8(raw)
+    for chunk in map(_as_utf8, _read(decompressed(stream))):
         if blank and chunk.strip(b" \t\r\n\xef\xbb\xbf\xff\xfe"):
             _require_text(chunk)
             blank = False
@@ -69,16 +69,31 @@ def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
     yield bytes(held)
 
 
-def _utf8(raw: bytes) -> bytes:
+def _as_utf8(raw: bytes) -> bytes:
+    """Convert a chunk of a log to UTF-8.
+
+    Every message that we look for is ASCII, and ASCII in any encoding is what is left once the NULs are dropped. That
+    also gets past holes, stray bytes and parts in different encodings. Decoding only adds the other characters.
+    """
     if b"\0" not in raw:
         return raw
-    bare = raw.translate(None, b"\0")
-    if len(raw) / 2 <= len(bare) < len(raw) * 0.8 and not bare.isascii():
-        even, odd = b"\n" in raw[::2], b"\n" in raw[1::2]
-        if even != odd:
-            return raw.decode("utf-16-le" if even else "utf-16-be", "replace").replace("\0", "").encode()
-    # Every wording is ASCII, so this serves for UTF-32 too, and for UTF-16 that a stray byte has put out of step.
-    return bare
+    without_nuls = raw.translate(None, b"\0")
+    if without_nuls.isascii():
+        return without_nuls
+    # A chunk may begin anywhere, but the sample must begin with a whole ASCII character. So it begins at a space.
+    space = (raw.find(b"\0 \0") + 1) // 2 * 2
+    encoding = detect_encoding(raw[space : space + 4])
+    if not encoding.startswith("utf-16"):
+        return without_nuls
+    decoded = raw.decode(encoding, "replace").encode().replace(b"\0", b"")
+    return without_nuls if _loses_text(raw, decoded) else decoded
+
+
+def _loses_text(raw: bytes, decoded: bytes) -> bool:
+    """Whether decoding garbles a part of the chunk: one of plain ASCII, or one that a stray byte has shifted."""
+    if b"x" * 24 in raw.translate(_PRINTABLE_AS_X):
+        return True
+    return b"\n" not in decoded or bool(_SWALLOWED_LINE_FEED.search(decoded))
 
 
 def _require_text(chunk: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ...errors import ArgumentError
-from ..text import opened, require_text
+from ..text import open_text, require_text
 
 Keys = Sequence[str | int]
 
@@ -106,7 +106,7 @@ def parse(text: str, source: object) -> tuple[Any, Any]:
 class Document:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with opened(path) as file:
+        with open_text(path) as file:
             text = file.read(_MOST_BYTES + 1)
         if max(len(text), path.stat().st_size) > _MOST_BYTES:
             raise ArgumentError(f"{path} is larger than 1 MB, expected a config")

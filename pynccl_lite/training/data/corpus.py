@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import ArgumentError
 from ..config.schema import Data
-from ..text import opened, require_text
+from ..text import open_text, require_text
 from .tokenizer import Ids, Tokenizer
 
 _CHARACTERS = 1 << 15  # in a piece of text. Checkpoints count pieces, so it can never change.
@@ -30,7 +30,7 @@ def pieces(path: Path, data: Data, tokenizer: Tokenizer, after: int = 0) -> Iter
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _OTHER_FORMATS:
         raise ArgumentError(f"{path} is a {suffix} file, expected text or JSON Lines, plain or with gzip")
-    with opened(path) as file:
+    with open_text(path) as file:
         if suffix in _JSON_LINES:
             yield from _records(file, path, data, tokenizer, after)
         else:
