@@ -8,6 +8,7 @@ import types
 import uuid
 from unittest import mock
 
+import psutil
 import pynvml
 import pytest
 
@@ -16,7 +17,7 @@ from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.diagnostics.doctor import Examination, gpus, libraries, machine, processes, trial, variables
 
 from ..fakes import wheel_folder
-from ..jobs import ON_EACH_DEVICE
+from ..jobs import ON_EACH_DEVICE, until
 from ..programs import finish, python, start, torchrun
 
 DOCTOR = "-m", "pynccl_lite", "doctor"
@@ -130,7 +131,7 @@ def test_every_copy_of_libnccl_is_listed_with_its_version(fake_libraries, tmp_pa
 
 
 def test_variables(monkeypatch, tmp_path):
-    found = [machine.Interface("eth0", True, ["10.0.0.1"]), machine.Interface("ib0", False, [])]
+    found = [machine.NetworkInterface("eth0", True, ["10.0.0.1"]), machine.NetworkInterface("ib0", False, [])]
     library = libraries.Copy(str(wheel_folder() / "lib/libnccl.so.2"), "2.x", None, True, None)
     (tmp_path / "nccl.conf").write_bytes(b"NCCL_NET = Socket\nNCCL_DEBUG=INFO\r\n")
     cases = {
@@ -230,22 +231,32 @@ def test_gpus_are_matched_by_uuid_and_what_cannot_be_known_is_marked(fake):
     assert next(libraries.check_driver(found, needed=True)).detail == "580.1, for CUDA up to 13.0"
 
 
-def test_only_a_listed_verified_process_of_this_user_is_ended_and_only_when_confirmed(monkeypatch):
-    with subprocess.Popen(["sleep", "60"]) as victim:
-        unverified = processes.identify(victim.pid, None)
-        monkeypatch.setattr(processes, "_has_a_gpu_open", lambda _: True)
-        own = processes.identify(victim.pid, None)
-        for listed, message in (
-            ([], "not listed"),
-            ([unverified], "not verified"),
-            ([own._replace(user="x")], "of x|to x"),
-        ):
-            pytest.raises(pl.ArgumentError, processes.terminate, victim.pid, listed, lambda _: True).match(message)
-        assert not processes.terminate(victim.pid, [own], lambda _: False)
-        assert processes.terminate(victim.pid, [own._replace(started="earlier")], lambda _: True)
-        assert victim.poll() is None and own.command == "sleep 60"
-        assert processes.terminate(victim.pid, [own], lambda _: True)
-        assert victim.wait() == -signal.SIGTERM
+@pytest.fixture
+def victim():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        try:
+            until(lambda: psutil.Process(process.pid).cmdline() == process.args)  # It is empty until exec has finished.
+            yield process
+        finally:
+            process.kill()
+
+
+def test_only_a_listed_verified_process_of_this_user_is_ended_and_only_when_confirmed(victim, monkeypatch):
+    unverified = processes.identify(victim.pid, None)
+    monkeypatch.setattr(processes, "_has_a_gpu_open", lambda _: True)
+    own = processes.identify(victim.pid, None)
+    for listed, message in (
+        ([], "not listed"),
+        ([unverified], "not verified"),
+        ([own._replace(user="x")], "of x|to x"),
+    ):
+        pytest.raises(pl.ArgumentError, processes.terminate, victim.pid, listed, lambda _: True).match(message)
+    assert not processes.terminate(victim.pid, [own], lambda _: False)
+    assert processes.terminate(victim.pid, [own._replace(started="earlier")], lambda _: True)
+    assert victim.poll() is None and own.command == "sleep 60"
+    assert processes.terminate(victim.pid, [own], lambda _: True)
+    assert victim.wait() == -signal.SIGTERM
+    assert not processes.identify(victim.pid, None).verified
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import pynvml
 from ...cuda import driver
 from ...errors import Error, spell_bytes
 from .checks import Check
-from .processes import Process, identify
+from .processes import GpuProcess, identify
 
 _DRIVERS_OWN_BYTES = 1 << 30  # an idle GPU shows up to about this much as used
 _PATHS = {
@@ -32,7 +32,7 @@ class Gpu(NamedTuple):
     total: int | None
     used: int | None
     free: int | None
-    processes: list[Process]
+    processes: list[GpuProcess]
 
 
 class Link(NamedTuple):

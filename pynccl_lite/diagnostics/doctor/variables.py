@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ...nccl.settings import ENVIRONMENT, Value, settings
 from .checks import Check
 from .libraries import Copy, strings_in
-from .machine import Interface, adapters
+from .machine import NetworkInterface, infiniband_adapters
 
 # With no library to read the names from, near misses of these are still found.
 _COMMON = """
@@ -61,7 +61,7 @@ _WORDS = {  # the form of a value, and the words in it
 }
 
 
-def check_variables(library: Copy, found: list[Interface]) -> Iterator[Check]:
+def check_variables(library: Copy, found: list[NetworkInterface]) -> Iterator[Check]:
     values = settings()
     for name, text in os.environ.items():
         if name == "CUDA_LAUNCH_BLOCKING" or name.upper().startswith("NCCL_"):
@@ -97,19 +97,19 @@ def _of_the_name(name: str, read: set[str], library: Copy) -> Check | None:
     )
 
 
-def _of_the_value(name: str, text: str, found: list[Interface]) -> Check | None:
+def _of_the_value(name: str, text: str, found: list[NetworkInterface]) -> Check | None:
     if name == "NCCL_SOCKET_IFNAME" and text:
         usable = [each.name for each in found if each.up and each.addresses]
         return _of_a_filter(name, text, usable, "interface that is up")
     if name == "NCCL_IB_HCA" and text:
-        problem = _of_a_filter(name, text, adapters(), "adapter")
+        problem = _of_a_filter(name, text, infiniband_adapters(), "adapter")
         return problem and problem._replace(status="warning")  # NCCL then uses sockets
     if _NUMBER.fullmatch(name) and text and not re.fullmatch(r"\s*[-+]?([0-9]+|0[xX][0-9a-fA-F]+)\s*", text):
         start = re.match(r"\s*[-+]?[0-9]+", text)
         return Check(name, "warning", f"NCCL reads this as {int(start[0]) if start else 0}", "write a plain number")
     if name in _WORDS and text and not re.fullmatch(_WORDS[name][0].format(_WORDS[name][1]), text):
         return Check(name, "warning", "no value that NCCL knows", f"use {_WORDS[name][1].replace('|', ', ')}")
-    if name == "NCCL_IB_DISABLE" and re.fullmatch(_ON, text) and adapters():
+    if name == "NCCL_IB_DISABLE" and re.fullmatch(_ON, text) and infiniband_adapters():
         return Check(name, "warning", "machines talk over sockets, beside InfiniBand", "unset it unless it is needed")
     if name in _HARMFUL and re.fullmatch(_HARMFUL[name][0], text):
         return Check(name, "warning", _HARMFUL[name][1], "unset it unless it is needed")
