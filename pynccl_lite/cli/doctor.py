@@ -27,17 +27,17 @@ def doctor(
 ) -> None:
     """Check this machine's GPUs, libraries and settings, and run a real communication test."""
     from ..cluster.launch.placement import check_device_flags
-    from ..diagnostics.doctor import Examination
+    from ..diagnostics.doctor import Doctor
 
     if terminate is not None:
         return _terminate(terminate)
     check_device_flags(device, share_gpu)
-    examination = Examination(ranks, device, share_gpu, checked_timeout(timeout))
-    write, checks = json_writer(json if examination.is_first else None), []
-    for check in examination.checks():
+    examination = Doctor(ranks, device, share_gpu, checked_timeout(timeout))
+    write, checks = json_writer(json if examination.is_rank_0 else None), []
+    for check in examination.run_checks():
         checks.append(check)
         # In a job of many ranks, the others speak only of what is wrong.
-        if str(json) != "-" and (examination.is_first or check.status == "failure"):
+        if str(json) != "-" and (examination.is_rank_0 or check.status == "failure"):
             _show(check)
     write(report := examination.as_json(checks))
     raise typer.Exit(0 if report["ok"] else 1)

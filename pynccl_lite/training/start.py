@@ -41,9 +41,9 @@ def prepare(request: Request) -> TrainingJob:
     for note in dict.fromkeys(draft.notes):
         _say(f"note: {note}")
     if request.safe:
-        from .safe import safely
+        from .safe import apply_safe_mode
 
-        plan = safely(draft, plan, _say)
+        plan = apply_safe_mode(draft, plan, _say)
     return job_of(plan, low_memory=request.low_memory, safe=request.safe)
 
 

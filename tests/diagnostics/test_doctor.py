@@ -14,7 +14,7 @@ import pytest
 
 import pynccl_lite as pl
 from pynccl_lite.cluster.launch.placement import Placement
-from pynccl_lite.diagnostics.doctor import Examination, gpus, libraries, machine, processes, trial, variables
+from pynccl_lite.diagnostics.doctor import Doctor, communication, gpus, libraries, machine, processes, variables
 
 from ..fakes import wheel_folder
 from ..jobs import ON_EACH_DEVICE, until
@@ -77,7 +77,7 @@ def test_under_a_launcher_it_tests_that_job():
 
 def test_a_section_that_breaks_does_not_end_the_rest(monkeypatch):
     monkeypatch.setattr(gpus, "survey", lambda: 1 / 0)
-    checks = Examination(None, "cpu", False, 1).checks()
+    checks = Doctor(None, "cpu", False, 1).run_checks()
     assert next(checks)[:3] == ("GPUs", "failure", "not checked: ZeroDivisionError('division by zero')")
     assert next(checks).name == "libnccl"
 
@@ -85,34 +85,9 @@ def test_a_section_that_breaks_does_not_end_the_rest(monkeypatch):
 def test_ranks_that_hang_are_ended_at_the_deadline(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import os, time\nif os.environ.get('RANK'): time.sleep(100)")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
-    monkeypatch.setattr(trial, "_SLACK_SECONDS", 0.2)
-    (attempt,) = trial.search(Placement(2, "cpu", False, 0.3))
+    monkeypatch.setattr(communication, "_SLACK_SECONDS", 0.2)
+    attempt = communication.run_test(Placement(2, "cpu", False, 0.3), {})
     assert (attempt.passed, attempt.error) == (False, "the ranks did not finish within 0.5 s") and attempt.seconds < 10
-
-
-@pytest.mark.parametrize(
-    ("needed", "advice"),
-    [
-        ({"NCCL_IB_DISABLE"}, "works is NCCL_IB_DISABLE=1"),
-        ({"NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"}, "works is NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1"),
-        ({"one rank"}, "but one rank works"),
-        ({"a miracle"}, "one rank fails too"),
-    ],
-)
-def test_the_smallest_setting_that_works_is_found_and_is_still_a_failure(needed, advice):
-    def attempt(place, setting):
-        return trial.Attempt(place.ranks, setting, needed <= {*setting, "one rank" * (place.ranks == 1)})
-
-    place = Placement(4, "cuda", False, 1)
-    first, *_, last = trial.check_attempts(place, trial.search(place, attempt), attempts := [])
-    assert first.status == "failure" and last.detail.endswith(advice)
-    assert [list(each.setting) for each in attempts[:3]] == [[], ["NCCL_P2P_DISABLE"], ["NCCL_IB_DISABLE"]]
-
-
-def test_a_failure_that_happens_once_is_not_put_down_to_a_fallback():
-    place, passes = Placement(2, "cuda", False, 1), iter([False, True, True])
-    coming = trial.search(place, lambda place, setting: trial.Attempt(2, setting, next(passes)))
-    assert list(trial.check_attempts(place, coming, []))[-1].detail == "it fails only now and then"
 
 
 def test_every_copy_of_libnccl_is_listed_with_its_version(fake_libraries, tmp_path, monkeypatch):

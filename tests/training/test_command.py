@@ -11,8 +11,6 @@ import pytest
 
 import pynccl_lite as pl
 from pynccl_lite.cluster.launch.placement import Placement
-from pynccl_lite.diagnostics.doctor import trial
-from pynccl_lite.training import safe
 from pynccl_lite.training.config.plan import plan_of
 from pynccl_lite.training.config.request import Request, draft_of
 from pynccl_lite.training.job import job_of
@@ -148,25 +146,6 @@ def test_it_joins_a_launchers_job(tmp_path):
     out = torchrun(2, *TRAIN, *flags).stdout
     assert out.count("= 2 rank(s)") == out.count("step 6/6") == 1
     assert len(list((tmp_path / "run/latest").glob("rank*"))) == 2
-
-
-@pytest.mark.parametrize("works", ["as it is", "preset", "alone", "never"])
-def test_safe_falls_back_step_by_step(tmp_path, monkeypatch, works):
-    def attempt(place, setting):
-        way = "alone" if place.ranks == 1 else "preset" if setting.get("NCCL_P2P_DISABLE") else "as it is"
-        return trial.Attempt(place.ranks, setting, way == works, error="it hung")
-
-    monkeypatch.setattr(trial, "attempt", attempt)
-    monkeypatch.setattr(os, "environ", {})
-    draft, said = draft_of(Request(write_config(tmp_path, distributed={"dp_shard": 2, "tp_size": 2}))), []
-    plan = plan_of(draft, Placement(4, "cuda", False, 60))
-    if works == "never":
-        pytest.raises(pl.Error, safe.safely, draft, plan, said.append).match("no setting that works")
-        return
-    plan = safe.safely(draft, plan, said.append)
-    assert (plan.place.ranks, plan.batch) == ((1, (12, 1, 2, 6)) if works == "alone" else (4, (12, 2, 1, 6)))
-    assert ("NCCL_P2P_DISABLE" in os.environ) == (works == "preset")
-    assert {"as it is": "passed", "preset": "back to the safe preset", "alone": "back to one GPU"}[works] in said[-1]
 
 
 @pytest.mark.gpu

@@ -8,72 +8,121 @@ from ...cluster.job import detect
 from ...cluster.launch.placement import choose_ranks
 from ...cuda import device_count
 from ...errors import Error
-from . import gpus, libraries, machine, trial, variables
+from . import fallbacks, gpus, libraries, machine, variables
 from .checks import Check
+from .communication_checks import check_first_attempt, check_retry, recommend_fallback
 
-__all__ = ["Check", "Examination"]
+__all__ = ["Check", "Doctor"]
 
 
-class Examination:
-    """Its checks come one at a time, since the last can be slow. `facts` fills as they do."""
+class Doctor:
+    """Runs all checks of this machine, and collects what they find for the JSON report.
+
+    Args:
+        ranks: How many ranks the communication test has. By default one a GPU, and at least two.
+        device: "cuda" or "cpu". By default "cuda" if there is a GPU.
+        share_gpu: Whether all ranks of the test use one GPU.
+        timeout: Seconds for each attempt of the test.
+
+    Attributes:
+        is_rank_0: False for all but the first rank of a launcher's job.
+    """
 
     def __init__(self, ranks: int | None, device: str | None, share_gpu: bool, timeout: float) -> None:
-        self._wishes = ranks, device, share_gpu, timeout
-        self._needs_a_gpu = device == "cuda" or share_gpu
-        self._gpus = 0
-        with suppress(Error):  # which has a check of its own
-            self._gpus = device_count()
-        self.is_first = True  # of a launcher's ranks
+        self._ranks = ranks
+        self._device = device
+        self._share_gpu = share_gpu
+        self._timeout = timeout
+        # A broken driver and a launcher's bad variables each have a check that reports them.
+        self._gpu_count = 0
         with suppress(Error):
-            self.is_first = detect().rank == 0
-        self.facts: dict[str, Any] = {"gpus": [], "topology": [], "libnccl": [], "interfaces": [], "attempts": []}
-        self.facts["smallest_setting"] = None
+            self._gpu_count = device_count()
+        self.is_rank_0 = True
+        with suppress(Error):
+            self.is_rank_0 = detect().rank == 0
+        self._facts: dict[str, Any] = {
+            "gpus": [],
+            "topology": [],
+            "libnccl": [],
+            "interfaces": [],
+            "attempts": [],
+            "smallest_setting": None,
+        }
 
-    def checks(self) -> Iterator[Check]:
+    def run_checks(self) -> Iterator[Check]:
+        """Run the checks. A section that raises is reported as a failure, and the others still run.
+
+        Yields:
+            Each result as soon as it is known, since the communication test can be slow.
+        """
         sections: dict[str, Callable[[], Iterable[Check]]] = {
-            "GPUs": self._of_the_gpus,
-            "libraries": self._of_the_libraries,
-            "machine": self._of_the_machine,
-            "variables": self._of_the_variables,
-            "communication": self._of_communication,
+            "GPUs": self._check_gpus,
+            "libraries": self._check_libraries,
+            "machine": self._check_machine,
+            "variables": self._check_variables,
+            "communication": self._check_communication,
         }
         for name, section in sections.items():
             try:
                 yield from section()
-            except Exception as error:  # a machine that needs a doctor breaks in ways that nobody has foreseen
-                ours = isinstance(error, Error)
-                yield Check(name, "failure", f"not checked: {error if ours else repr(error)}")
+            except Error as error:
+                yield Check(name, "failure", f"not checked: {error}")
+            except Exception as error:  # A broken machine fails in ways that nobody has foreseen.
+                yield Check(name, "failure", f"not checked: {error!r}")
 
-    def _of_the_gpus(self) -> Iterator[Check]:
-        found = gpus.survey()
-        self.facts |= {"gpus": found.gpus, "topology": found.links}
-        yield from libraries.check_driver(found, needed=self._needs_a_gpu)
-        yield from gpus.check_gpus(found)
+    def _check_gpus(self) -> Iterator[Check]:
+        survey = gpus.survey()
+        self._facts["gpus"] = survey.gpus
+        self._facts["topology"] = survey.links
+        yield from libraries.check_driver(survey, needed=self._device == "cuda" or self._share_gpu)
+        yield from gpus.check_gpus(survey)
 
-    def _of_the_libraries(self) -> Iterator[Check]:
-        self.facts["libnccl"] = libraries.find_copies()
-        yield from libraries.check_copies(self.facts["libnccl"], gpus=self._gpus)
+    def _check_libraries(self) -> Iterator[Check]:
+        self._facts["libnccl"] = libraries.find_copies()
+        yield from libraries.check_copies(self._facts["libnccl"], gpus=self._gpu_count)
 
-    def _of_the_machine(self) -> Iterator[Check]:
-        yield from machine.check_job(self._gpus)
-        self.facts["interfaces"] = machine.interfaces()
-        yield from machine.check_machine(self.facts["interfaces"])
+    def _check_machine(self) -> Iterator[Check]:
+        yield from machine.check_job(self._gpu_count)
+        self._facts["interfaces"] = machine.interfaces()
+        yield from machine.check_machine(self._facts["interfaces"])
 
-    def _of_the_variables(self) -> Iterator[Check]:
-        none = libraries.Copy("", None, None, True, None)
-        return variables.check_variables(next(iter(self.facts["libnccl"]), none), machine.interfaces())
+    def _check_variables(self) -> Iterator[Check]:
+        copies = self._facts["libnccl"]
+        in_use = copies[0] if copies else libraries.Copy("", None, None, True, None)
+        return variables.check_variables(in_use, machine.interfaces())
 
-    def _of_communication(self) -> Iterator[Check]:
-        place = choose_ranks(*self._wishes, fewest=2)
-        yield from trial.check_attempts(place, trial.search(place), self.facts["attempts"])
-        self.facts["smallest_setting"] = trial.smallest_setting(self.facts["attempts"])
+    def _check_communication(self) -> Iterator[Check]:
+        placement = choose_ranks(self._ranks, self._device, self._share_gpu, self._timeout, fewest=2)
+        attempts = self._facts["attempts"]
+        for attempt in fallbacks.search(placement):
+            attempts.append(attempt)
+            if len(attempts) == 1:
+                yield check_first_attempt(placement, attempt)
+            else:
+                yield check_retry(placement, attempt)
+        if len(attempts) > 1:
+            yield recommend_fallback(placement, attempts)
+        self._facts["smallest_setting"] = fallbacks.smallest_setting(attempts)
 
     def as_json(self, checks: list[Check]) -> Any:
-        return _plain({"ok": all(check.status != "failure" for check in checks), "checks": checks, **self.facts})
+        """Make the report that `--json` writes.
+
+        Args:
+            checks: All that `run_checks` has yielded.
+
+        Returns:
+            Plain dicts and lists, with the keys that docs/doctor.md lists.
+        """
+        ok = all(check.status != "failure" for check in checks)
+        return _to_json({"ok": ok, "checks": checks, **self._facts})
 
 
-def _plain(value: Any) -> Any:
-    value = value._asdict() if hasattr(value, "_asdict") else value
+def _to_json(value: Any) -> Any:
+    """Turn named tuples into dicts, at any depth."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+        return {key: _to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_json(item) for item in value]
+    return value
