@@ -26,32 +26,40 @@ def explain(
     ] = None,
 ) -> None:
     """Find the cause of a failure in NCCL's and torch's logs, and in call records."""
-    from ..diagnostics.explain import explain_files
+    from ..diagnostics.explain import explain_files  # Here, so that the other commands start sooner.
 
-    for file in files if json_file not in (None, "-") else ():
-        with suppress(OSError):
-            if os.path.samefile(file, str(json_file)):
-                raise ArgumentError(f"--json would overwrite the input {file!r}, expected another file")
+    output_path = None if json_file == "-" else json_file
+    if output_path is not None:
+        _refuse_to_overwrite(files, output_path)
     explanation = explain_files(files)
     content = json.dumps({"findings": [finding._asdict() for finding in explanation.findings]}, indent=2)
+    some_file_was_read = len(explanation.problems) < len(set(files))
     if json_file == "-":
         print(content, flush=True)
-    elif explanation.findings or len(explanation.problems) < len(set(files)):
-        print(_spell(explanation), flush=True)
+    elif explanation.findings or some_file_was_read:
+        print(_as_text(explanation), flush=True)
     for problem in explanation.problems:
         print(f"error: {problem}", file=sys.stderr)
-    if json_file is not None and json_file != "-":
+    if output_path is not None:
         try:
-            Path(json_file).write_text(content + "\n")
+            Path(output_path).write_text(content + "\n")
         except OSError as error:
-            raise ArgumentError(f"--json: cannot write {json_file!r}: {error.strerror}") from None
+            raise ArgumentError(f"--json: cannot write {output_path!r}: {error.strerror}") from None
     raise typer.Exit(2 if explanation.problems else 0)
 
 
-def _spell(explanation: "Explanation") -> str:
+def _refuse_to_overwrite(inputs: list[str], output_path: str) -> None:
+    for file in inputs:
+        with suppress(OSError):
+            if os.path.samefile(file, output_path):
+                raise ArgumentError(f"--json would overwrite the input {file!r}, expected another file")
+
+
+def _as_text(explanation: "Explanation") -> str:
     parts = []
     for number, finding in enumerate(explanation.findings, 1):
-        title = f"{number}. {finding.cause}{' (a suspicion)' * finding.suspicion}: {finding.summary}"
+        doubt = " (a suspicion)" if finding.suspicion else ""
+        title = f"{number}. {finding.cause}{doubt}: {finding.summary}"
         fix = textwrap.wrap(f"   Fix: {finding.fix}", 100, subsequent_indent=" " * 8, break_on_hyphens=False)
         parts.append("\n".join([title, *(f"     {line}" for line in finding.evidence), *fix]))
     if explanation.unexplained:

@@ -67,9 +67,9 @@ def test_trace(name):
 
 
 @pytest.mark.parametrize("step", [3, 2990, None])
-def test_long_trace_stays_in_step_through_what_is_dropped_and_skimmed(monkeypatch, step):
-    monkeypatch.setattr(reading, "CHUNK", 8192)
-    for name, value in {"_FIRST_BLOCKS": 20, "_LAST_BLOCKS": 4, "_CALLS_HELD": 200}.items():
+def test_long_trace_stays_in_step_through_what_is_dropped_or_only_counted(monkeypatch, step):
+    monkeypatch.setattr(reading, "CHUNK_BYTES", 8192)
+    for name, value in {"_FIRST_BLOCKS": 20, "_LAST_BLOCKS": 4, "_MOST_CALLS": 200}.items():
         monkeypatch.setattr(trace, name, value)
     ahead, behind = ([call(rank, count=i % 7) for i in range(3000)] for rank in (0, 1))
     if step:
@@ -101,7 +101,7 @@ def test_stored_version_1_records_open(tmp_path):
         assert (finding.cause, problems) == ("collective-mismatch", [])
 
 
-def test_records_are_compared_without_any_verdict_in_them(tmp_path):
+def test_records_are_compared_without_any_diagnosis_in_them(tmp_path):
     [finding] = rewritten(tmp_path, lambda record: record.update(failure=None), indent=2, sort_keys=True).findings
     assert [line.partition(".json: ")[2] for line in finding.evidence] == [
         "the ranks first differ at collective 3:",
@@ -157,7 +157,10 @@ def fail_in_each_way(rank, folder):
         rank.meet()
         comm = rank.join(timeout=1 if cause == "collective-timeout" else 30)
         try:
-            fault(comm) if rank.number else comm.all_reduce(np.ones(2))
+            if rank.number == 0:
+                comm.all_reduce(np.ones(2))
+            else:
+                fault(comm)
         except pl.Error:
             comm.save_history(folder / cause)
         comm.close()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, strategies
 
 from pynccl_lite.diagnostics.explain import explain_files, explain_text, reading
-from pynccl_lite.diagnostics.explain.sieve import Sieve
+from pynccl_lite.diagnostics.explain.prefilter import Prefilter
 
 from ..programs import python
 from .test_explain_rules import CLOSED, FULL, TIMEOUT, info, warn
@@ -45,7 +45,7 @@ ENCODED = {
     "gzip of utf-16": gzip.compress(LOG.replace("\n", "\r\n").encode("utf-16")),
     "colour in a phrase": LOG.replace("extend", "\x1b[01;31m\x1b[Kextend\x1b[m\x1b[K").encode(),
     "no-break spaces": LOG.replace(" ", "\xa0").encode(),
-    "hole": bytes(reading.CHUNK + 5) + LOG.encode(),
+    "hole": bytes(reading.CHUNK_BYTES + 5) + LOG.encode(),
     "utf-16 after a hole": bytes(64) + LOG.encode("utf-16-le"),
     "utf-16 that begins with other characters": f"训练{LOG}".encode("utf-16-be"),
     "utf-8 after utf-16": "step 1 ".encode("utf-16") + LOG.encode(),
@@ -79,9 +79,9 @@ def test_one_line_of_utf_8_after_a_long_log_in_utf_16_is_read(explain, end):
 
 
 @pytest.mark.parametrize("filler", ["x" * 63 + "\n", "x" * 64])
-def test_wording_across_two_blocks_is_found_once(explain, filler):
+def test_message_across_two_blocks_is_found_once(explain, filler):
     for short in range(40, 80, 7):
-        before = (filler * (reading.CHUNK // 64))[:-short]
+        before = (filler * (reading.CHUNK_BYTES // 64))[:-short]
         [finding] = explain(before + FULL.strip() + filler * 100).findings
         [line] = finding.evidence
         assert f".log:{before.count(chr(10)) + 1}: " in line
@@ -113,12 +113,12 @@ def test_memory_and_evidence_are_bounded(explain, piece):
 
 
 PHRASES = ["eleven byte", "a phrase of some more length", "eleven bytes"]
-SIEVE = Sieve(PHRASES)
+PREFILTER = Prefilter(PHRASES)
 
 
 @given(strategies.binary(max_size=9), strategies.sampled_from(PHRASES), strategies.binary(max_size=5))
-def test_sieve_lets_through_what_is_there_and_not_all_else(before, phrase, after):
-    assert phrase in SIEVE.sift(before + phrase.encode() + after) != set(PHRASES)
+def test_prefilter_lets_through_what_is_there_and_not_all_else(before, phrase, after):
+    assert phrase in PREFILTER.candidates(before + phrase.encode() + after) != set(PHRASES)
 
 
 def test_cause_in_a_later_file_comes_first(explain):

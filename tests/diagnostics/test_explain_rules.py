@@ -9,7 +9,7 @@ import pytest
 import pynccl_lite as pl
 from pynccl_lite.advice import RULES, advise
 from pynccl_lite.diagnostics.explain import explain_text
-from pynccl_lite.diagnostics.explain.search import Search
+from pynccl_lite.diagnostics.explain.matcher import PatternMatcher
 from pynccl_lite.nccl import Library
 
 from ..programs import ROOT, python
@@ -41,7 +41,7 @@ TASK_FAILED = (
     "error: *** STEP 88.0 ON gpu-a CANCELLED AT 2026-03-02T10:00:00 DUE TO TASK FAILURE ***",
 )
 FULL = warn("Error: failed to extend /dev/shm/nccl-x1Yz to 5767524 bytes")
-WORDINGS = {
+MESSAGES = {
     "shm-too-small": [
         FULL,
         warn("Error while creating shared memory segment /dev/shm/nccl-x1Yz (size 5767520)"),
@@ -156,8 +156,8 @@ WORDINGS = {
 }
 
 
-@pytest.mark.parametrize(("cause", "log"), [(cause, log) for cause, logs in WORDINGS.items() for log in logs])
-def test_wording_gives_its_cause_and_its_line(cause, log):
+@pytest.mark.parametrize(("cause", "log"), [(cause, log) for cause, logs in MESSAGES.items() for log in logs])
+def test_message_gives_its_cause_and_its_line(cause, log):
     finding = explain_text(log)[0]
     assert finding.cause == cause
     for quoted in finding.evidence:
@@ -206,10 +206,10 @@ def test_log_that_proves_nothing_has_no_finding(log):
         (TASK_FAILED, ["peer-died"]),
         ((FULL, "pynccl-lite launch: rank 0 exited with status 1"), ["shm-too-small"]),
         ((TIMEOUT, "via 15, forcefully exiting via 9", "  exitcode  : -9 (pid: 310)"), ["collective-timeout"]),
-        ((WORDINGS["illegal-memory-access"][0], warn("Failed to CUDA calloc 8 bytes")), ["illegal-memory-access"]),
+        ((MESSAGES["illegal-memory-access"][0], warn("Failed to CUDA calloc 8 bytes")), ["illegal-memory-access"]),
     ],
 )
-def test_causes_come_before_consequences_and_echoes_are_left_out(parts, expected):
+def test_causes_come_before_consequences_and_secondary_symptoms_are_left_out(parts, expected):
     assert causes(*parts) == expected
 
 
@@ -241,16 +241,16 @@ def test_advice_that_is_quoted_in_a_log_is_no_finding():
 
 
 def test_phrases_are_long_enough_and_repeats_are_bounded():
-    for phrase, signs in Search().signs.items():
+    for phrase, patterns in PatternMatcher().patterns.items():
         assert len(phrase) >= 11
-        for sign in signs:
-            assert not re.search(r"[*+]|,\}", re.sub(r"\\.|\[[^]]*\]", "", sign.tail)), sign
+        for pattern in patterns:
+            assert not re.search(r"[*+]|,\}", re.sub(r"\\.|\[[^]]*\]", "", pattern.tail)), pattern
 
 
 def test_manual_lists_the_causes_in_their_order():
     manual = (ROOT / "docs/explain.md").read_text()
     assert re.findall(r"^\| `(\w+-[\w-]+)` \|", manual, re.MULTILINE) == list(RULES)
-    assert set(RULES) == {*WORDINGS, "p2p-hang"}
+    assert set(RULES) == {*MESSAGES, "p2p-hang"}
 
 
 def test_one_message_is_not_enough_for_a_rule_that_needs_more():

@@ -12,10 +12,10 @@ from pynccl_lite.advice import RULES
 from pynccl_lite.diagnostics.explain import explain_files
 
 from ..diagnostics.test_explain_calls import STORED, TRACES, call, init
-from ..diagnostics.test_explain_rules import FULL, WORDINGS
+from ..diagnostics.test_explain_rules import FULL, MESSAGES
 from .tools import altered, bounded, edited, fewer
 
-LOGS = [*(log for logs in WORDINGS.values() for log in logs), *("".join(lines) for lines, _ in TRACES.values())]
+LOGS = [*(log for logs in MESSAGES.values() for log in logs), *("".join(lines) for lines, _ in TRACES.values())]
 PIECES = st.binary(max_size=3) | st.sampled_from([b"\n", b"\r", b"\x1b[", b"0", b"-1", b"9" * 99, b"9" * 5000, b"]"])
 DAMAGED = edited(st.lists(st.sampled_from(LOGS), min_size=1, max_size=3).map("".join).map(str.encode), PIECES)
 RECORDS = [json.loads(path.read_text()) for path in STORED]

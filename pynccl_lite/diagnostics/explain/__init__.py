@@ -1,11 +1,15 @@
 """From logs and call records to causes, each with its lines and a fix.
 
-`reading` turns a file into blocks of text. In each, `sieve` tells which wordings may be there and `search` finds them,
-`trace` and `calls` compare NCCL's trace, and `silence` watches for a log that just stops. `records` reads our own call
-records. `inquiry` holds all that together, and ranks the causes.
+`analyzer` drives the other files, and ranks the causes:
+
+- `reading` cuts a file into blocks of UTF-8.
+- `prefilter` tells which phrases a block may hold, and `matcher` finds the rules' patterns in it.
+- `trace` parses the calls that NCCL has logged, and `rank_trace` finds the first on which ranks differ.
+- `p2p_hang` notices a log that just stops.
+- `records` reads and compares our own call records.
 """
 
+from .analyzer import Explanation, explain_files, explain_text
 from .finding import Finding, printable
-from .inquiry import Explanation, explain_files, explain_text
 
 __all__ = ["Explanation", "Finding", "explain_files", "explain_text", "printable"]

@@ -1,4 +1,4 @@
-"""A file as people save it, as blocks of UTF-8 of bounded size."""
+"""Reading a log as people save it, in blocks of UTF-8 of bounded size."""
 
 import gzip
 import io
@@ -8,65 +8,92 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...textfile import decompressed, detect_encoding
-from .finding import Line
+from .finding import LogLine
 
-CHUNK = 1 << 18
-_OVERLAP = 2048  # more than any wording needs
-_BEFORE, _AFTER = 300, 500  # how much of a line is quoted, around the place that matched
-_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\([A-Z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
-_ARCHIVES = (b"PK\3\4", b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd")
-_CONTROLS = bytes([*range(7), *range(14, 27), *range(28, 32)])
+CHUNK_BYTES = 1 << 18
+_OVERLAP = 2048  # More than any pattern needs.
+# How much of a line is quoted, around the place that matched.
+_QUOTED_BEFORE = 300
+_QUOTED_AFTER = 500
+
+_TERMINAL_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\([A-Z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
+_BLANK_BYTES = b" \t\r\n\xef\xbb\xbf\xff\xfe"  # White space and byte-order marks.
+_ARCHIVE_MAGICS = (b"PK\3\4", b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd")
+_CONTROL_BYTES = bytes([*range(7), *range(14, 27), *range(28, 32)])
 _LINE_OF_TEXT = re.compile(rb"[\r\n](?<=[ -~]{24}[\r\n])")
 _PRINTABLE_AS_X = bytes.maketrans(bytes(range(32, 127)), b"x" * 95)
-_SWALLOWED_LINE_FEED = re.compile(rb"\xe0[\xa8-\xab]")  # U+0A00 to U+0AFF, in UTF-8
+_SWALLOWED_LINE_FEED = re.compile(rb"\xe0[\xa8-\xab]")  # U+0A00 to U+0AFF, in UTF-8.
 
 
-class BadInput(Exception):
-    """Its text follows the file's name."""
+class BadInputError(Exception):
+    """A file cannot be read, or not to its end. The message is written to follow the file's name."""
 
 
-class Block(NamedTuple):
-    """Whole lines. A line that is too long for one block goes on in the next, which repeats a little of it."""
+class TextBlock(NamedTuple):
+    """Whole lines of a log. A line that is too long for one block goes on in the next, which repeats a little of it."""
 
     file: str
-    first: int  # the number of its first line, or 0 for text that has no place in the file
+    first_line: int  # 0 for text that is on no line of the file.
     text: bytes
-    spare: int = 0  # a wording that starts in so many last bytes is left to the next block, which has all of it
+    deferred: int = 0  # A match that starts in this many last bytes is left to the next block, which has all of it.
 
-    def quote(self, at: int, below: int = 0) -> list[Line]:
-        """The line around a place, and some after it."""
-        start = max(self.text.rfind(b"\n", 0, at) + 1, self.text.rfind(b"\r", 0, at) + 1, at - _BEFORE)
-        number = self.first + self.text.count(b"\n", 0, at)
-        lines = enumerate(self.text[start : at + _AFTER].split(b"\n")[: below + 1], number)
-        return [Line.of(self.file, self.first and i, raw.partition(b"\r")[0]) for i, raw in lines if raw.strip()]
+    def quote(self, offset: int, extra_lines: int = 0) -> list[LogLine]:
+        """Cut out the line around a match.
+
+        Args:
+            offset: Where the match starts in `text`.
+            extra_lines: How many of the following lines to add.
+
+        Returns:
+            Those of the lines that are not blank, shortened if they are long.
+        """
+        line_start = max(self.text.rfind(b"\n", 0, offset), self.text.rfind(b"\r", 0, offset)) + 1
+        excerpt = self.text[max(line_start, offset - _QUOTED_BEFORE) : offset + _QUOTED_AFTER]
+        first = self.first_line + self.text.count(b"\n", 0, offset)
+        return [
+            LogLine.from_bytes(self.file, number if self.first_line else 0, raw.partition(b"\r")[0])
+            for number, raw in enumerate(excerpt.split(b"\n")[: extra_lines + 1], first)
+            if raw.strip()
+        ]
 
 
-def chunks(stream: io.BufferedReader) -> Iterator[bytes]:
-    """The text, unpacked and in UTF-8, cut anywhere."""
-    blank = True
-    for chunk in map(_as_utf8, _read(decompressed(stream))):
-        if blank and chunk.strip(b" \t\r\n\xef\xbb\xbf\xff\xfe"):
+def read_chunks(stream: io.BufferedReader) -> Iterator[bytes]:
+    """Read a log or a call record.
+
+    Args:
+        stream: A file or pipe, which may be gzipped.
+
+    Yields:
+        Its text in UTF-8, cut anywhere.
+
+    Raises:
+        BadInputError: If it is empty, binary or damaged. What comes before any damage is yielded first.
+    """
+    blank_so_far = True
+    for chunk in map(_as_utf8, _raw_chunks(decompressed(stream))):
+        if blank_so_far and chunk.strip(_BLANK_BYTES):
             _require_text(chunk)
-            blank = False
+            blank_so_far = False
         yield chunk
-    if blank:
-        raise BadInput("is empty, expected a log or a call record")
+    if blank_so_far:
+        raise BadInputError("is empty, expected a log or a call record")
 
 
-def _read(stream: io.BufferedIOBase) -> Iterator[bytes]:
-    """In pieces of one even size, which keeps UTF-16 aligned. `read` would lose what came just before any damage."""
-    held = bytearray()
+def _raw_chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:
+    """All but the last have one even size, which keeps UTF-16 aligned."""
+    buffer = bytearray()
     try:
-        while more := stream.read1(CHUNK - len(held)):
-            held += more
-            if len(held) == CHUNK:
-                yield bytes(held)
-                held.clear()
+        # `read` would lose what came just before any damage.
+        while more := stream.read1(CHUNK_BYTES - len(buffer)):
+            buffer += more
+            if len(buffer) == CHUNK_BYTES:
+                yield bytes(buffer)
+                buffer.clear()
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        yield bytes(held)
-        how = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
-        raise BadInput(f"is a gzip file that {how}, and was read only that far") from None
-    yield bytes(held)
+        yield bytes(buffer)
+        problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
+        raise BadInputError(f"is a gzip file that {problem}, and was read only that far") from None
+    yield bytes(buffer)
 
 
 def _as_utf8(raw: bytes) -> bytes:
@@ -97,35 +124,54 @@ def _loses_text(raw: bytes, decoded: bytes) -> bool:
 
 
 def _require_text(chunk: bytes) -> None:
-    if chunk.startswith(_ARCHIVES):
-        raise BadInput("is an archive of another kind than gzip, expected a log or a call record. Unpack it first")
-    controls = len(chunk) - len(chunk.translate(None, _CONTROLS))
-    # A libnccl holds every one of its messages.
-    if chunk.startswith(b"\x7fELF") or (controls > len(chunk) / 20 and not _LINE_OF_TEXT.search(chunk)):
-        raise BadInput("is a binary file, expected a log or a call record")
+    if chunk.startswith(_ARCHIVE_MAGICS):
+        raise BadInputError("is an archive of another kind than gzip, expected a log or a call record. Unpack it first")
+    controls = len(chunk) - len(chunk.translate(None, _CONTROL_BYTES))
+    looks_binary = controls > len(chunk) / 20 and not _LINE_OF_TEXT.search(chunk)
+    # A library is refused even though it has lines of text, since libnccl holds every one of its error messages.
+    if looks_binary or chunk.startswith(b"\x7fELF"):
+        raise BadInputError("is a binary file, expected a log or a call record")
 
 
-def blocks(file: str, pieces: Iterable[bytes]) -> Iterator[Block]:
-    number, rest, fed = 1, b"", False
+def split_blocks(file: str, chunks: Iterable[bytes]) -> Iterator[TextBlock]:
+    """Cut a log anew, at its line ends.
+
+    Args:
+        file: The log's name.
+        chunks: What `read_chunks` yields.
+
+    Yields:
+        The blocks, without colours and other escape sequences.
+
+    Raises:
+        BadInputError: If `chunks` raises it, once the text before has been yielded.
+    """
+    line_number = 1
+    rest = b""
+    has_line_feeds = False
     try:
-        for piece in pieces:
-            # Among line feeds, a lone carriage return is a progress bar's, and starts no line for grep.
-            fed = fed or b"\n" in piece
-            text = rest + (piece if fed else piece.replace(b"\r", b"\n"))
+        for chunk in chunks:
+            # Among line feeds, a lone carriage return is a progress bar's. It starts no new line, as for grep.
+            has_line_feeds = has_line_feeds or b"\n" in chunk
+            text = rest + (chunk if has_line_feeds else chunk.replace(b"\r", b"\n"))
             end = text.rfind(b"\n") + 1
             if len(text) - end > _OVERLAP:
-                rest, spare = text[-_OVERLAP:], _OVERLAP // 2
+                rest = text[-_OVERLAP:]
+                deferred = _OVERLAP // 2
             else:
-                text, rest, spare = text[:end], text[end:], 0
-            yield _block(file, number, text, spare)
-            number += text.count(b"\n")
-    except BadInput:
-        yield _block(file, number, rest)
+                text, rest = text[:end], text[end:]
+                deferred = 0
+            yield TextBlock(file, line_number, _plain(text), deferred)
+            line_number += text.count(b"\n")
+    except BadInputError:
+        yield TextBlock(file, line_number, _plain(rest))
         raise
-    yield _block(file, number, rest)
+    yield TextBlock(file, line_number, _plain(rest))
 
 
-def _block(file: str, number: int, text: bytes, spare: int = 0) -> Block:
+def _plain(text: bytes) -> bytes:
     if b"\xc2" in text:
-        text = text.replace(b"\xc2\xa0", b" ")  # no-break spaces, from a web page or a chat
-    return Block(file, number, _ESCAPE.sub(b"", text) if b"\x1b" in text else text, spare)
+        text = text.replace(b"\xc2\xa0", b" ")  # No-break spaces come from a web page or a chat.
+    if b"\x1b" in text:
+        text = _TERMINAL_ESCAPE.sub(b"", text)
+    return text

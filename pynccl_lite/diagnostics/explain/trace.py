@@ -3,181 +3,254 @@
 import itertools
 import re
 from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
-from ...advice.rule import BANNER
+from ...advice.rule import VERSION_BANNER
 from ...comm.arrays.dtypes import to_numpy
 from ...nccl import DataType
-from .calls import WIDTH, Call, Member, by_op_count, by_position
-from .finding import Line
-from .reading import CHUNK, Block
+from .finding import LogLine
+from .rank_trace import RankTrace, TracedCall, first_difference_by_op_count, first_difference_by_position
+from .reading import CHUNK_BYTES, TextBlock
 
-_AN_INIT, _THINNED = "- Init COMPLETE", " across cluster]"  # Ray drops lines that look alike
-_CALLS = (" sendbuff 0", " sendbuff (nil)")
-PHRASES = (*_CALLS, _AN_INIT, _THINNED)
+_INIT_PHRASE = "- Init COMPLETE"
+_DEDUPLICATED_PHRASE = " across cluster]"  # Ray drops lines that look alike, and says so.
+_CALL_PHRASES = (" sendbuff 0", " sendbuff (nil)")
+PHRASES = (*_CALL_PHRASES, _INIT_PHRASE, _DEDUPLICATED_PHRASE)
 
-# This runs on every line, so it only cuts. Few calls are distinct, and `_SHAPE` reads each of those once.
+# This runs on every line, so it only cuts out the opCount and the parts before and after the buffers' addresses.
+# Those parts are the same for many calls, and `_CALL_FIELDS` parses each different pair once.
 _CALL = re.compile(
     rb":([0-9]{1,10}:[0-9]{1,10} \[[^:]{1,40}): opCount ([^ ]{1,16}) sendbuff [^ ]{1,18} recvbuff [^ ]{1,18}"
     rb"( [^\]]{1,150})\]"
 )
-_UNNUMBERED = re.compile(_CALL.pattern.replace(b"opCount ([^ ]{1,16})", b"opCount [^ ]{1,16}"))
-_PROCESS = rb"(\d{1,10}):\d{1,10} \[(\d{1,3})\] NCCL INFO "
-_SHAPE = re.compile(_PROCESS + rb"(\w+) count (\d+) datatype (\d+) op (-?\d+) root (-?\d+) comm (\w+) \[nranks=(\d+)")
-_INIT = re.compile(b":" + _PROCESS + rb"(?:\w{1,40} )?comm (\w{1,18}) rank (\d{1,7}) nranks (\d{1,7}) (.*)")
-_ORIGIN = re.compile(rb"commId (\w{1,18})|parent (\w{1,18}) (\w{5}Count \d{1,9} color \d{1,10})")
-_REDUCING = {b"AllReduce", b"ReduceScatter", b"Reduce"}
-_MOVING = {b"AllGather", b"Broadcast", b"AlltoAll", b"Gather", b"Scatter"}
-_BYTES = {int(code): to_numpy(code).itemsize for code in DataType}
-_CALLS_HELD, _MEMBERS_HELD, _LONGEST_LINE = 60_000, 20_000, 600
-# Ranks that differ hardly ever go on, so the middle of a long trace is only counted, at a third of the cost.
-_FIRST_BLOCKS, _LAST_BLOCKS = (32 << 20) // CHUNK, (8 << 20) // CHUNK
+_CALL_WITHOUT_OP_COUNT = re.compile(_CALL.pattern.replace(b"opCount ([^ ]{1,16})", b"opCount [^ ]{1,16}"))
+_PID_AND_GPU = rb"(\d{1,10}):\d{1,10} \[(\d{1,3})\] NCCL INFO "
+_CALL_FIELDS = re.compile(
+    _PID_AND_GPU + rb"(\w+) count (\d+) datatype (\d+) op (-?\d+) root (-?\d+) comm (\w+) \[nranks=(\d+)"
+)
+_INIT = re.compile(b":" + _PID_AND_GPU + rb"(?:\w{1,40} )?comm (\w{1,18}) rank (\d{1,7}) nranks (\d{1,7}) (.*)")
+_ID_OR_PARENT = re.compile(rb"commId (\w{1,18})|parent (\w{1,18}) (\w{5}Count \d{1,9} color \d{1,10})")
 
-_Route = tuple[Member | None, bytes]  # whose a collective is, and what it does
+_REDUCTIONS = {b"AllReduce", b"ReduceScatter", b"Reduce"}
+_COPIES = {b"AllGather", b"Broadcast", b"AlltoAll", b"Gather", b"Scatter"}
+_ITEM_SIZES = {int(code): to_numpy(code).itemsize for code in DataType}
+
+# These bound the memory that is needed.
+_MOST_CALLS = 60_000
+_MOST_RANKS = 20_000
+_MOST_DIFFERENCES = 100
+_LONGEST_LINE = 600
+# Ranks that differ hardly ever go on. So the calls in the middle of a long trace are only counted, at a third of the
+# cost of comparing them.
+_FIRST_BLOCKS = (32 << 20) // CHUNK_BYTES
+_LAST_BLOCKS = (8 << 20) // CHUNK_BYTES
+
+_RankKey = tuple[bytes, bytes, bytes]  # The pid, the GPU and the communicator's address.
+_CommunicatorKey = tuple[bytes, bytes]  # Its name and its size.
+_ParsedCall = tuple[RankTrace | None, bytes]  # The rank, which is None for all but collectives, and the signature.
 
 
-class Trace:
+class _QueuedBlock(NamedTuple):
+    """A block that waits until it is known whether it is among the last of its file."""
+
+    block: TextBlock
+    has_calls: bool
+    has_inits: bool
+
+
+class TraceComparer:
+    """Reads the traces of all ranks, and finds the first collective on which a communicator's ranks differ.
+
+    Attributes:
+        progressed: Whether a rank got past its first collective. It is up to date after `finish`.
+    """
+
     def __init__(self) -> None:
-        self.worked = False  # whether a rank got past its first collective
-        self._members: dict[tuple[bytes, bytes, bytes], Member] = {}  # by pid, GPU and the communicator's address
-        self._routes: dict[bytes, _Route] = {}
-        self._differences: dict[tuple[bytes, bytes], list[Call]] = {}
-        self._blurred: set[bytes] = set()  # communicators of which two ranks look alike
-        self._begun: set[str] = set()  # files that hold the start of a job
-        self._lossy = False
-        self._waiting: deque[tuple[Block, bool, bool]] = deque()  # with whether it has calls, and Init lines
-        self._blocks = self._held = 0
+        self.progressed = False
+        self._ranks: dict[_RankKey, RankTrace] = {}
+        self._parsed_calls: dict[bytes, _ParsedCall] = {}
+        self._differences: dict[_CommunicatorKey, list[TracedCall]] = {}
+        self._ambiguous: set[bytes] = set()  # Communicators in which two ranks have the same pid, GPU and address.
+        self._files_with_banner: set[str] = set()  # These hold the start of a job.
+        self._lines_lost = False
+        self._queue: deque[_QueuedBlock] = deque()
+        self._blocks_in_file = 0
+        self._stored_calls = 0
 
-    def read(self, block: Block, phrases: set[str]) -> None:
-        self._lossy = self._lossy or (_THINNED in phrases and _THINNED.encode() in block.text)
-        if BANNER.phrase in phrases and b"+cuda" in block.text:
-            self._begun.add(block.file)
-        traced = bool(phrases.intersection(_CALLS)) and b": opCount " in block.text
-        if traced or _AN_INIT in phrases:
-            if self._waiting and self._waiting[-1][0].file != block.file:
-                self._end_file()
-            self._blocks += 1
-            self._waiting.append((block, traced, _AN_INIT in phrases))
-            if len(self._waiting) > _LAST_BLOCKS:
-                self._take(skim=self._blocks > _FIRST_BLOCKS + _LAST_BLOCKS)
+    def read(self, block: TextBlock, phrases: set[str]) -> None:
+        """Take in one block.
+
+        Args:
+            block: The next block of a file.
+            phrases: Those that the prefilter has not ruled out for it. It must know `PHRASES`.
+        """
+        if _DEDUPLICATED_PHRASE in phrases and _DEDUPLICATED_PHRASE.encode() in block.text:
+            self._lines_lost = True
+        if VERSION_BANNER.phrase in phrases and b"+cuda" in block.text:
+            self._files_with_banner.add(block.file)
+        has_calls = not phrases.isdisjoint(_CALL_PHRASES) and b": opCount " in block.text
+        has_inits = _INIT_PHRASE in phrases
+        if not (has_calls or has_inits):
+            return
+        if self._queue and self._queue[-1].block.file != block.file:
+            self._end_file()
+        self._blocks_in_file += 1
+        self._queue.append(_QueuedBlock(block, has_calls, has_inits))
+        if len(self._queue) > _LAST_BLOCKS:
+            self._process_oldest(count_only=self._blocks_in_file > _FIRST_BLOCKS + _LAST_BLOCKS)
+
+    def finish(self) -> list[LogLine]:
+        """Compare the ranks, once all files have been read.
+
+        Returns:
+            The lines of the first call on which ranks differ, or none.
+        """
+        self._end_file()
+        self._compare()
+        communicators = self._communicators()  # Later lines may have shown that some ranks do not belong together.
+        for key, calls in self._differences.items():
+            if key in communicators:
+                return [LogLine.from_bytes(call.file, call.line_number, call.line) for call in calls]
+        return []
 
     def _end_file(self) -> None:
-        while self._waiting:
-            self._take(skim=False)
-        self._blocks = 0
+        while self._queue:
+            self._process_oldest(count_only=False)
+        self._blocks_in_file = 0
 
-    def _take(self, skim: bool) -> None:
-        block, traced, inits = self._waiting.popleft()
-        if not traced:
-            before = block.text.split(_AN_INIT.encode())[:-1]
-            for line in dict.fromkeys(text[-_LONGEST_LINE:].rpartition(b"\n")[2] for text in before):
-                self._read_init(line)
-        elif skim and not inits:
+    def _process_oldest(self, count_only: bool) -> None:
+        block, has_calls, has_inits = self._queue.popleft()
+        if not has_calls:
+            self._read_inits(block)
+        elif count_only and not has_inits:
             self._count_calls(block)
         else:
             self._read_lines(block)
-        if self._held > _CALLS_HELD or max(len(self._members), len(self._routes) // 4) > _MEMBERS_HELD:
+        too_many_ranks = max(len(self._ranks), len(self._parsed_calls) // 4) > _MOST_RANKS
+        if self._stored_calls > _MOST_CALLS or too_many_ranks:
             self._compare()
-            self._forget()
+            self._drop_oldest()
 
-    def _count_calls(self, block: Block) -> None:
-        if self._held:
+    def _read_inits(self, block: TextBlock) -> None:
+        before_each_init = block.text.split(_INIT_PHRASE.encode())[:-1]
+        for line in dict.fromkeys(text[-_LONGEST_LINE:].rpartition(b"\n")[2] for text in before_each_init):
+            self._read_init(line)
+
+    def _count_calls(self, block: TextBlock) -> None:
+        """Keep the ranks' positions right, without storing their calls."""
+        if self._stored_calls:
             self._compare()
-            self._held = 0
-        calls = Counter(_UNNUMBERED.findall(block.text))
-        self._lossy = self._lossy or calls.total() != block.text.count(b" [nranks=")
-        for (head, tail), number in calls.items():
-            member, _ = self._routes.get(head + tail) or self._route(head + tail, block.file)
-            if member:
-                member.keep_last(0)
-                member.dropped += number
+            self._stored_calls = 0
+        calls = Counter(_CALL_WITHOUT_OP_COUNT.findall(block.text))
+        self._lines_lost = self._lines_lost or calls.total() != block.text.count(b" [nranks=")
+        for (head, tail), count in calls.items():
+            rank, _ = self._parsed_calls.get(head + tail) or self._parse_call(head + tail, block.file)
+            if rank:
+                rank.keep_last(0)
+                rank.dropped += count
 
-    def _read_lines(self, block: Block) -> None:
-        routes, file, lines = self._routes, block.file, block.text.split(b"\n")
+    def _read_lines(self, block: TextBlock) -> None:
+        lines = block.text.split(b"\n")
         if max(map(len, lines)) > _LONGEST_LINE:
-            self._lossy = self._lossy or any(line[:-_LONGEST_LINE].count(b": opCount ") for line in lines)
+            self._lines_lost = self._lines_lost or any(b": opCount " in line[:-_LONGEST_LINE] for line in lines)
             lines = [line[-_LONGEST_LINE:] for line in lines]
-        others = 0
-        for number, line, match in zip(itertools.count(block.first), lines, map(_CALL.search, lines)):
+        # This loop sets the speed on a trace, hence the local names and `find`.
+        parsed_calls = self._parsed_calls
+        file = block.file
+        other_lines = 0
+        for number, line, match in zip(itertools.count(block.first_line), lines, map(_CALL.search, lines)):
             if match:
-                head, count, tail = match.groups()
-                member, what = routes.get(head + tail) or self._route(head + tail, file)
-                if member:
-                    member.fields += what, count, file, number, line
+                head, op_count, tail = match.groups()
+                rank, signature = parsed_calls.get(head + tail) or self._parse_call(head + tail, file)
+                if rank:
+                    rank.fields += signature, op_count, file, number, line
                 continue
-            others += 1
+            other_lines += 1
             if line.find(b"- Init COMPLETE") >= 0:
                 self._read_init(line)
-            elif line.find(b" [nranks=") >= 0:  # other output has broken into it
-                self._lossy = True
-        self._held += len(lines) - others
+            elif line.find(b" [nranks=") >= 0:  # Other output has broken into a call's line.
+                self._lines_lost = True
+        self._stored_calls += len(lines) - other_lines
 
-    def _route(self, text: bytes, file: str) -> _Route:
-        route: _Route = None, b""
-        if match := _SHAPE.fullmatch(text):
-            pid, gpu, name, count, dtype, op, root, address, size = match.groups()
-            if (member := self._members.get((pid, gpu, address))) is None:
-                member = self._members[pid, gpu, address] = Member(size, whole=file in self._begun)
-            if name in _REDUCING:  # an op above 4 is a handle, which differs between ranks
-                route = member, b" ".join((name, root, count, dtype, op if len(op) == 1 and op < b"5" else b""))
-            elif name in _MOVING:  # some libraries pass these as bytes
-                route = member, b"%b %b %d" % (name, root, int(count) * _BYTES.get(int(dtype), 1))
+    def _parse_call(self, text: bytes, file: str) -> _ParsedCall:
+        parsed: _ParsedCall = None, b""
+        if match := _CALL_FIELDS.fullmatch(text):
+            pid, gpu, op_name, count, dtype, op, root, address, world_size = match.groups()
+            rank = self._ranks.get((pid, gpu, address))
+            if rank is None:
+                rank = RankTrace(world_size, from_the_start=file in self._files_with_banner)
+                self._ranks[pid, gpu, address] = rank
+            if op_name in _REDUCTIONS:
+                is_built_in = len(op) == 1 and op < b"5"  # Any other is a handle, which differs between ranks.
+                parsed = rank, b" ".join((op_name, root, count, dtype, op if is_built_in else b""))
+            elif op_name in _COPIES:
+                # Only the size in bytes must agree, since some libraries pass any dtype as bytes.
+                parsed = rank, b"%b %b %d" % (op_name, root, int(count) * _ITEM_SIZES.get(int(dtype), 1))
             else:
-                member.sends = True
+                rank.has_sends = True
         else:
-            self._lossy = True
-        self._routes[text] = route
-        return route
+            self._lines_lost = True
+        self._parsed_calls[text] = parsed
+        return parsed
 
     def _read_init(self, line: bytes) -> None:
-        if (match := _INIT.search(line)) is None:
+        match = _INIT.search(line)
+        if match is None:
             return
-        pid, gpu, address, rank, size, more = match.groups()
-        name = b""
-        if origin := _ORIGIN.search(more):
-            parent = self._members.get((pid, gpu, origin[2]))
-            name = origin[1] or (parent.communicator[-200:] + origin[3] if parent and parent.communicator else b"")
-        before = self._members.get((pid, gpu, address))
-        if before and before.communicator == name and before.rank != rank and len(self._blurred) < _MEMBERS_HELD:
-            self._blurred.add(name)
-        self._members[pid, gpu, address] = Member(size, name, rank)
-        self._routes.clear()  # an address is used again once its communicator has gone
+        pid, gpu, address, rank, world_size, rest = match.groups()
+        name = self._communicator_name(pid, gpu, rest)
+        earlier = self._ranks.get((pid, gpu, address))
+        if earlier and earlier.communicator == name and earlier.rank != rank and len(self._ambiguous) < _MOST_RANKS:
+            self._ambiguous.add(name)
+        self._ranks[pid, gpu, address] = RankTrace(world_size, name, rank)
+        self._parsed_calls.clear()  # An address is used again once its communicator has gone.
 
-    def _communicators(self) -> dict[tuple[bytes, bytes], list[Member]]:
-        """Ranks that name no communicator are taken for one, if their number and their processes allow that."""
-        groups, places = defaultdict(list), defaultdict(set)
-        for (pid, gpu, _), member in self._members.items():
-            if member.fields or member.dropped or member.sends:
-                groups[member.communicator, member.size].append(member)
-                places[member.communicator, member.size].add((pid, gpu))
+    def _communicator_name(self, pid: bytes, gpu: bytes, rest_of_init: bytes) -> bytes:
+        """Its id; or for a split, its parent's name with the split's number and colour; or nothing."""
+        origin = _ID_OR_PARENT.search(rest_of_init)
+        if origin is None:
+            return b""
+        unique_id, parent_address, split = origin.groups()
+        if unique_id:
+            return unique_id
+        parent = self._ranks.get((pid, gpu, parent_address))
+        if parent and parent.communicator:
+            return parent.communicator[-200:] + split
+        return b""
+
+    def _communicators(self) -> dict[_CommunicatorKey, list[RankTrace]]:
+        """Group the ranks. Those without a name count as one communicator, if their number and processes allow it."""
+        groups = defaultdict(list)
+        devices = defaultdict(set)
+        for (pid, gpu, _), rank in self._ranks.items():
+            if rank.fields or rank.dropped or rank.has_sends:
+                groups[rank.communicator, rank.world_size].append(rank)
+                devices[rank.communicator, rank.world_size].add((pid, gpu))
         return {
-            (name, size): members
-            for (name, size), members in groups.items()
-            if len(places[name, size]) == len(members) <= int(size) and name not in self._blurred
+            (name, world_size): ranks
+            for (name, world_size), ranks in groups.items()
+            if len(devices[name, world_size]) == len(ranks) <= int(world_size) and name not in self._ambiguous
         }
 
     def _compare(self) -> None:
-        self.worked = self.worked or any(
-            member.held > 1 or member.fields[1::WIDTH] not in ([], [b"0"]) for member in self._members.values()
+        self.progressed = self.progressed or any(
+            rank.stored > 1 or rank.op_counts not in ([], [b"0"]) for rank in self._ranks.values()
         )
-        for key, members in self._communicators().items():
-            if len(members) > 1 and key not in self._differences and len(self._differences) < 100:
-                whole = not self._lossy and all(member.whole for member in members)
-                if calls := by_position(members) if whole else by_op_count(members):
-                    self._differences[key] = calls
+        for key, ranks in self._communicators().items():
+            if len(ranks) < 2 or key in self._differences or len(self._differences) >= _MOST_DIFFERENCES:
+                continue
+            if not self._lines_lost and all(rank.from_the_start for rank in ranks):
+                calls = first_difference_by_position(ranks)
+            else:
+                calls = first_difference_by_op_count(ranks)
+            if calls:
+                self._differences[key] = calls
 
-    def _forget(self) -> None:
-        self._routes.clear()
-        if len(self._members) > _MEMBERS_HELD:
-            self._members = dict(list(self._members.items())[-_MEMBERS_HELD // 2 :])
-        busy = [member for member in self._members.values() if member.fields]
-        for member in busy:
-            member.keep_last(_CALLS_HELD // 3 // len(busy))
-        self._held = sum(member.held for member in busy)
-
-    def finish(self) -> list[Line]:
-        """The lines of the first call on which ranks differ."""
-        self._end_file()
-        self._compare()
-        sure = self._communicators()
-        calls = next((calls for key, calls in self._differences.items() if key in sure), [])
-        return [Line.of(call.file, call.number, call.line) for call in calls]
+    def _drop_oldest(self) -> None:
+        self._parsed_calls.clear()
+        if len(self._ranks) > _MOST_RANKS:
+            self._ranks = dict(list(self._ranks.items())[-_MOST_RANKS // 2 :])
+        with_calls = [rank for rank in self._ranks.values() if rank.fields]
+        for rank in with_calls:
+            rank.keep_last(_MOST_CALLS // 3 // len(with_calls))
+        self._stored_calls = sum(rank.stored for rank in with_calls)
