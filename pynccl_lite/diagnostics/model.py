@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,12 @@ from ..errors import ArgumentError, name_ranks
 from ..parallel.packing import bytes_of
 from ..parallel.sharding.guards import places_of
 
-_CHUNK = 1 << 21  # elements at a time, which bounds the memory that it takes
+_CHUNK = 1 << 21  # Elements that are looked at together, which bounds the memory needed.
 
 
-class Problem(NamedTuple):
+class ModelProblem(NamedTuple):
+    """Something wrong with one parameter or buffer."""
+
     name: str
     kind: str  # "nan", "inf", "zero", "range", "deviation", "drift" or "meta"
     detail: str
@@ -27,8 +29,8 @@ class Problem(NamedTuple):
         return f"{self.name}: {self.detail}"
 
 
-class _Summary(NamedTuple):
-    """Of some values. The last four are of the finite ones."""
+class _ValueStats(NamedTuple):
+    """Statistics of some values. The last four are of the finite ones only."""
 
     size: int = 0
     nans: int = 0
@@ -36,100 +38,162 @@ class _Summary(NamedTuple):
     low: float = math.inf
     high: float = -math.inf
     mean: float = 0.0
-    squares: float = 0.0  # of the distances from the mean
+    squares: float = 0.0  # The sum of the squared distances from the mean.
 
     @property
     def finite(self) -> int:
+        """How many of the values are finite."""
         return self.size - self.nans - self.infs
 
-    def joined(self, other: "_Summary") -> "_Summary":
-        step, weight = other.mean - self.mean, other.finite / max(1, self.finite + other.finite)
-        return _Summary(
-            *(self.size + other.size, self.nans + other.nans, self.infs + other.infs),
-            *(min(self.low, other.low), max(self.high, other.high), self.mean + step * weight),
-            self.squares + other.squares + step * step * self.finite * weight,
+    def merged(self, other: "_ValueStats") -> "_ValueStats":
+        """The statistics of both sets of values together."""
+        shift = other.mean - self.mean
+        weight = other.finite / max(1, self.finite + other.finite)
+        return _ValueStats(
+            size=self.size + other.size,
+            nans=self.nans + other.nans,
+            infs=self.infs + other.infs,
+            low=min(self.low, other.low),
+            high=max(self.high, other.high),
+            mean=self.mean + shift * weight,
+            squares=self.squares + other.squares + shift * shift * self.finite * weight,
         )
 
 
-def check_model(
-    model: nn.Module, mesh: Mesh | Communicator | None = None, *, max_range: float = 1e3, max_std: float = 1e3,
-    may_be_zero: Sequence[str] = ("*bias", "*running_mean", "*lora_B*"),
-) -> list[Problem]:  # fmt: skip
-    """The parameters and buffers that hold NaN, Inf, only zeros, or values too far apart.
+class _EqualReplicas(NamedTuple):
+    """The ranks that hold the same bits for one shard of a tensor."""
 
-    With a mesh or communicator it is a collective: a tensor's parts are judged as one, replicas are compared bit for
-    bit, and every rank gets the same answer.
+    stats: _ValueStats | None  # None if the tensor has no values yet.
+    ranks: list[int]
+
+
+_ReplicasByChecksum = dict[int, _EqualReplicas]  # A healthy shard has one entry.
+
+
+def check_model(
+    model: nn.Module,
+    mesh: Mesh | Communicator | None = None,
+    *,
+    max_range: float = 1e3,
+    max_std: float = 1e3,
+    may_be_zero: Sequence[str] = ("*bias", "*running_mean", "*lora_B*"),
+) -> list[ModelProblem]:
+    """List the parameters and buffers that hold NaN, Inf, only zeros, or values too far apart.
+
+    Args:
+        model: Any module, which may be sharded or split.
+        mesh: With a mesh or communicator this is a collective: a tensor's shards are judged as one, replicas are
+            compared bit for bit, and every rank gets the same answer. Without, it looks at this rank's tensors alone.
+        max_range: The most by which a tensor's largest and smallest value may differ.
+        max_std: The largest standard deviation that a tensor may have.
+        may_be_zero: Shell-style patterns for the names of tensors that may be all zeros.
+
+    Returns:
+        The problems, each with a tensor's `name`, a `kind` and a `detail`. A healthy model has none.
+
+    Raises:
+        ArgumentError: If `model` or `mesh` is of another type, or a limit is not a number from 0.
     """
     if not (isinstance(model, nn.Module) and isinstance(mesh, Mesh | Communicator | None)):
         got = f"a {type(model).__name__} and a {type(mesh).__name__}"
         raise ArgumentError(f"check_model: got {got}, expected a torch module, and a Mesh, Communicator or None")
     if not all(isinstance(limit, Real) and float(limit) >= 0 for limit in (max_range, max_std)):
         raise ArgumentError(f"check_model: the limits are {max_range!r} and {max_std!r}, expected numbers from 0")
-    patterns = [may_be_zero] if isinstance(may_be_zero, str) else may_be_zero or ()
-    stage, places = mesh["pp"].rank if isinstance(mesh, Mesh) else 0, places_of(model)
-    own = [
-        (stage, name, str(places.get(x)), *_survey(x, checksum=mesh is not None))
-        for name, x in (*model.named_parameters(), *model.named_buffers())
-    ]
-    everyones = [own] if mesh is None else (mesh.comm if isinstance(mesh, Mesh) else mesh).all_gather_json(own)
-    # For each tensor, and each part of it: the versions that there are of that part, and who holds them.
-    tensors: dict[tuple[int, str], dict[str, dict[tuple[_Summary | None, int], list[int]]]] = defaultdict(dict)
-    for rank, entries in enumerate(everyones):
-        for stage, name, part, summary, checksum in entries:
-            versions = tensors[stage, name].setdefault(part, {})
-            same = next((version for version in versions if version[1] == checksum), None)
-            versions.setdefault(same or (summary and _Summary(*summary), checksum), []).append(rank)
+    zero_patterns = [may_be_zero] if isinstance(may_be_zero, str) else may_be_zero or ()
     problems = []
-    for (_, name), parts in tensors.items():
-        found = dict(_judge(list(parts.values()), max_range, max_std))
-        if any(fnmatchcase(name, pattern) for pattern in patterns):
-            found.pop("zero", None)
-        problems += [Problem(name, kind, detail) for kind, detail in found.items()]
+    for (_, name), shards in _gather_shards(model, mesh).items():
+        details = dict(_find_problems(list(shards.values()), max_range, max_std))
+        if any(fnmatchcase(name, pattern) for pattern in zero_patterns):
+            details.pop("zero", None)
+        problems += [ModelProblem(name, kind, detail) for kind, detail in details.items()]
     return problems
 
 
-def _judge(
-    parts: list[dict[tuple[_Summary | None, int], list[int]]], max_range: float, max_std: float
-) -> Iterator[tuple[str, str]]:
-    whole = _Summary()
-    for versions in parts:
-        if len(versions) > 1:
-            yield "drift", f"its replicas differ, between {' and '.join(map(name_ranks, versions.values()))}"
-        summaries = [summary for summary, _ in versions if summary]
-        if len(summaries) < len(versions):
+def _gather_shards(
+    model: nn.Module, mesh: Mesh | Communicator | None
+) -> dict[tuple[int, str], dict[str, _ReplicasByChecksum]]:
+    """For each tensor, by its pipeline stage and its name: what the ranks hold of each of its shards."""
+    comm = mesh.comm if isinstance(mesh, Mesh) else mesh
+    own_stage = mesh["pp"].rank if isinstance(mesh, Mesh) else 0
+    places = places_of(model)
+    own = [
+        (own_stage, name, str(places.get(x)), *_stats_and_checksum(x, with_checksum=comm is not None))
+        for name, x in (*model.named_parameters(), *model.named_buffers())
+    ]
+    entries_by_rank: list[Any] = [own] if comm is None else comm.all_gather_json(own)
+    tensors: dict[tuple[int, str], dict[str, _ReplicasByChecksum]] = defaultdict(dict)
+    for rank, entries in enumerate(entries_by_rank):
+        for stage, name, shard, stats, checksum in entries:
+            replicas = tensors[stage, name].setdefault(shard, {})
+            if checksum not in replicas:
+                replicas[checksum] = _EqualReplicas(_ValueStats(*stats) if stats else None, [])
+            replicas[checksum].ranks.append(rank)
+    return tensors
+
+
+def _find_problems(shards: list[_ReplicasByChecksum], max_range: float, max_std: float) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the detail of each problem of one tensor."""
+    total = _ValueStats()
+    for replicas in shards:
+        if len(replicas) > 1:
+            groups = " and ".join(name_ranks(each.ranks) for each in replicas.values())
+            yield "drift", f"its replicas differ, between {groups}"
+        stats = [each.stats for each in replicas.values() if each.stats]
+        if len(stats) < len(replicas):
             yield "meta", "it has no values yet: it is lazy, or on the meta device"
-        worst = max(summaries, key=lambda each: (each.nans, each.infs, each.high - each.low), default=_Summary())
-        whole = whole.joined(worst)
-    if whole.nans:
-        yield "nan", f"{whole.nans} of {whole.size} values are NaN"
-    if whole.infs:
-        yield "inf", f"{whole.infs} of {whole.size} values are infinite"
-    if whole.finite == whole.size and whole.low == whole.high == 0:
-        yield "zero", f"all {whole.size} values are zero"
-    if whole.high - whole.low > max_range:
-        yield "range", f"its values run from {whole.low:.4g} to {whole.high:.4g}, more than {max_range:g} apart"
-    if (deviation := math.sqrt(whole.squares / max(1, whole.finite - 1))) > max_std:
+        worst = max(stats, key=lambda each: (each.nans, each.infs, each.high - each.low), default=_ValueStats())
+        total = total.merged(worst)
+    if total.nans:
+        yield "nan", f"{total.nans} of {total.size} values are NaN"
+    if total.infs:
+        yield "inf", f"{total.infs} of {total.size} values are infinite"
+    if total.finite == total.size and total.low == total.high == 0:
+        yield "zero", f"all {total.size} values are zero"
+    if total.high - total.low > max_range:
+        yield "range", f"its values run from {total.low:.4g} to {total.high:.4g}, more than {max_range:g} apart"
+    deviation = math.sqrt(total.squares / max(1, total.finite - 1))
+    if deviation > max_std:
         yield "deviation", f"its standard deviation is {deviation:.4g}, more than {max_std:g}"
 
 
 @torch.no_grad()
-def _survey(x: Tensor, *, checksum: bool) -> tuple[_Summary | None, int]:
-    """Integers are counters and indices, so they are only compared."""
+def _stats_and_checksum(x: Tensor, *, with_checksum: bool) -> tuple[_ValueStats | None, int]:
     if nn.parameter.is_lazy(x) or x.is_meta:
         return None, -1
-    x = x.dequantize() if x.is_quantized else x if x.layout is torch.strided else x.to_dense()
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    summary, total = _Summary(), 0
-    for chunk in bytes_of(x).view(x.dtype).split(_CHUNK) if x.numel() else ():
-        if checksum:  # of the bytes, each with a weight of its own. Integers wrap round alike on every GPU.
-            bits = chunk.view(torch.uint8).long()
-            weights = torch.arange(1, len(bits) + 1, device=x.device).mul_(0x3779B97F4A7C15F1)
-            weights.bitwise_xor_(weights >> 29).bitwise_or_(1)
-            total = (31 * total + int(bits.mul_(weights).sum()) + len(bits)) % 2**64
-        if x.is_floating_point() and x.dtype != torch.float4_e2m1fn_x2:
-            values = chunk.double()
-            nans, infs, finite = int(values.isnan().sum()), int(values.isinf().sum()), values[values.isfinite()]
-            mean = finite.mean()
-            spread = [finite.min(), finite.max(), mean, (finite - mean).square().sum()] if len(finite) else []
-            summary = summary.joined(_Summary(len(values), nans, infs, *map(float, spread)))
-    return summary, total
+    if x.is_quantized:
+        x = x.dequantize()
+    elif x.layout is not torch.strided:
+        x = x.to_dense()
+    if x.is_complex():
+        x = torch.view_as_real(x.resolve_conj())
+    stats = _ValueStats()
+    checksum = 0
+    if x.numel() == 0:
+        return stats, checksum
+    # Integers are counters and indices, so they are only compared between replicas.
+    has_stats = x.is_floating_point() and x.dtype != torch.float4_e2m1fn_x2
+    for chunk in bytes_of(x).view(x.dtype).split(_CHUNK):
+        if with_checksum:
+            checksum = (31 * checksum + _checksum(chunk)) % 2**64
+        if has_stats:
+            stats = stats.merged(_stats(chunk))
+    return stats, checksum
+
+
+def _checksum(chunk: Tensor) -> int:
+    """A sum of the bytes, each with a weight of its own. Integers overflow in the same way on every GPU."""
+    values = chunk.view(torch.uint8).long()
+    weights = torch.arange(1, len(values) + 1, device=chunk.device).mul_(0x3779B97F4A7C15F1)
+    weights.bitwise_xor_(weights >> 29).bitwise_or_(1)
+    return int(values.mul_(weights).sum()) + len(values)
+
+
+def _stats(chunk: Tensor) -> _ValueStats:
+    values = chunk.double()
+    counts = _ValueStats(len(values), int(values.isnan().sum()), int(values.isinf().sum()))
+    finite = values[values.isfinite()]
+    if len(finite) == 0:
+        return counts
+    mean = finite.mean()
+    squares = (finite - mean).square().sum()
+    return counts._replace(low=float(finite.min()), high=float(finite.max()), mean=float(mean), squares=float(squares))

@@ -38,7 +38,9 @@ def failures(report):
 def test_a_healthy_machine(device):
     report = report_of("--device", device)
     (attempt,) = report["attempts"]
-    steps = ["broadcast", "all_reduce", "send/recv", "barrier", *["graph replay"] * (device == "cuda")]
+    steps = ["broadcast", "all_reduce", "send/recv", "barrier"]
+    if device == "cuda":
+        steps.append("graph replay")
     assert (report["ok"], attempt["passed"], attempt["steps"], report["smallest_setting"]) == (True, True, steps, {})
     assert report["libnccl"][0]["version"] == pl.nccl.Library().version
     assert "127.0.0.1" in next(each for each in report["interfaces"] if each["name"] == "lo")["addresses"]
@@ -100,14 +102,14 @@ def test_every_copy_of_libnccl_is_listed_with_its_version(fake_libraries, tmp_pa
     here = {os.path.basename(each.path): (each.version, each.used) for each in copies if str(tmp_path) in each.path}
     assert here == {"libnccl.so.2.18": ("2.18.1", False), "libnccl.so.0": (None, False)}
     monkeypatch.setattr(libraries.driver, "version", lambda: 11080)
-    checks = list(libraries.check_copies(copies, gpus=1))
+    checks = list(libraries.check_copies(copies, gpu_count=1))
     assert checks[0].status == "failure" and checks[0].detail.endswith("the driver is for CUDA 11")
     assert [check.status for check in checks if "2.18.1" in check.detail] == ["warning"]
 
 
 def test_variables(monkeypatch, tmp_path):
     found = [machine.NetworkInterface("eth0", True, ["10.0.0.1"]), machine.NetworkInterface("ib0", False, [])]
-    library = libraries.Copy(str(wheel_folder() / "lib/libnccl.so.2"), "2.x", None, True, None)
+    library = libraries.NcclCopy(str(wheel_folder() / "lib/libnccl.so.2"), "2.x", None, True, None)
     (tmp_path / "nccl.conf").write_bytes(b"NCCL_NET = Socket\nNCCL_DEBUG=INFO\r\n")
     cases = {
         "NCCL_SOCKET_IFNAM": ("eth0", "warning", "did you mean NCCL_SOCKET_IFNAME?"),
@@ -155,9 +157,9 @@ def test_variables(monkeypatch, tmp_path):
         ("NCCL_PROTO", "^LL,^Simple", False),
     ],
 )
-def test_a_word_is_read_as_nccl_reads_it(monkeypatch, name, value, known):
+def test_a_keyword_is_read_as_nccl_reads_it(monkeypatch, name, value, known):
     monkeypatch.setenv(name, value)
-    checks = variables.check_variables(libraries.Copy("", None, None, True, None), [])
+    checks = variables.check_variables(libraries.NcclCopy("", None, None, True, None), [])
     assert [check.status for check in checks if check.name == name] == ["ok" if known else "warning"]
 
 
@@ -191,7 +193,7 @@ def test_gpus_are_matched_by_uuid_and_what_cannot_be_known_is_marked(fake):
         "nvmlDeviceGetMemoryInfo": lambda gpu: types.SimpleNamespace(
             total=80 * GIB, used=used[gpu] * GIB, free=(80 - used[gpu]) * GIB
         ),
-        "nvmlDeviceGetComputeRunningProcesses": lambda gpu: [holder] * (used[gpu] == 75),
+        "nvmlDeviceGetComputeRunningProcesses": lambda gpu: [holder] if used[gpu] == 75 else [],
         "nvmlDeviceGetP2PStatus": lambda a, b, kind: pynvml.NVML_P2P_STATUS_OK if kind == 0 else refuse(),
         "nvmlDeviceGetTopologyCommonAncestor": lambda a, b: pynvml.NVML_TOPOLOGY_SYSTEM,
     }

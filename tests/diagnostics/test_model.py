@@ -42,13 +42,13 @@ def test_each_fault_is_found_by_name(monkeypatch):
 
 
 @pytest.mark.sizes(4)
-def test_shares_are_judged_as_one_tensor_and_replicas_are_compared(comm):
+def test_shards_are_judged_as_one_tensor_and_replicas_are_compared(comm):
     with pl.Mesh(comm, tp=2) as mesh, torch.no_grad():
         model = pl.tensor_parallel(Tiny(), mesh, PLAN).to(comm.device)
         first, second = model.layers
         first.up.weight.mul_(mesh["tp"].rank)  # half of it is zero, which is no fault
         assert pl.check_model(model, mesh) == []
-        first.qkv.weight.add_(2000 * mesh["tp"].rank)  # each share alone is narrow
+        first.qkv.weight.add_(2000 * mesh["tp"].rank)  # each shard alone is narrow
         if comm.rank == 3:
             second.up.weight[0, 0] = math.nan
             second.out.bias.copy_(second.out.bias.flip(0))

@@ -9,10 +9,10 @@ from ...cluster.launch.placement import choose_ranks
 from ...cuda import device_count
 from ...errors import Error
 from . import fallbacks, gpus, libraries, machine, variables
-from .checks import Check
+from .checks import CheckResult
 from .communication_checks import check_first_attempt, check_retry, recommend_fallback
 
-__all__ = ["Check", "Doctor"]
+__all__ = ["CheckResult", "Doctor"]
 
 
 class Doctor:
@@ -49,13 +49,13 @@ class Doctor:
             "smallest_setting": None,
         }
 
-    def run_checks(self) -> Iterator[Check]:
+    def run_checks(self) -> Iterator[CheckResult]:
         """Run the checks. A section that raises is reported as a failure, and the others still run.
 
         Yields:
             Each result as soon as it is known, since the communication test can be slow.
         """
-        sections: dict[str, Callable[[], Iterable[Check]]] = {
+        sections: dict[str, Callable[[], Iterable[CheckResult]]] = {
             "GPUs": self._check_gpus,
             "libraries": self._check_libraries,
             "machine": self._check_machine,
@@ -66,32 +66,32 @@ class Doctor:
             try:
                 yield from section()
             except Error as error:
-                yield Check(name, "failure", f"not checked: {error}")
+                yield CheckResult(name, "failure", f"not checked: {error}")
             except Exception as error:  # A broken machine fails in ways that nobody has foreseen.
-                yield Check(name, "failure", f"not checked: {error!r}")
+                yield CheckResult(name, "failure", f"not checked: {error!r}")
 
-    def _check_gpus(self) -> Iterator[Check]:
+    def _check_gpus(self) -> Iterator[CheckResult]:
         survey = gpus.survey()
         self._facts["gpus"] = survey.gpus
         self._facts["topology"] = survey.links
         yield from libraries.check_driver(survey, needed=self._device == "cuda" or self._share_gpu)
         yield from gpus.check_gpus(survey)
 
-    def _check_libraries(self) -> Iterator[Check]:
+    def _check_libraries(self) -> Iterator[CheckResult]:
         self._facts["libnccl"] = libraries.find_copies()
-        yield from libraries.check_copies(self._facts["libnccl"], gpus=self._gpu_count)
+        yield from libraries.check_copies(self._facts["libnccl"], gpu_count=self._gpu_count)
 
-    def _check_machine(self) -> Iterator[Check]:
+    def _check_machine(self) -> Iterator[CheckResult]:
         yield from machine.check_job(self._gpu_count)
         self._facts["interfaces"] = machine.interfaces()
         yield from machine.check_machine(self._facts["interfaces"])
 
-    def _check_variables(self) -> Iterator[Check]:
+    def _check_variables(self) -> Iterator[CheckResult]:
         copies = self._facts["libnccl"]
-        in_use = copies[0] if copies else libraries.Copy("", None, None, True, None)
+        in_use = copies[0] if copies else libraries.NcclCopy("", None, None, True, None)
         return variables.check_variables(in_use, machine.interfaces())
 
-    def _check_communication(self) -> Iterator[Check]:
+    def _check_communication(self) -> Iterator[CheckResult]:
         placement = choose_ranks(self._ranks, self._device, self._share_gpu, self._timeout, fewest=2)
         attempts = self._facts["attempts"]
         for attempt in fallbacks.search(placement):
@@ -104,7 +104,7 @@ class Doctor:
             yield recommend_fallback(placement, attempts)
         self._facts["smallest_setting"] = fallbacks.smallest_setting(attempts)
 
-    def as_json(self, checks: list[Check]) -> Any:
+    def as_json(self, checks: list[CheckResult]) -> Any:
         """Make the report that `--json` writes.
 
         Args:

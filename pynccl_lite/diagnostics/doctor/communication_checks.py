@@ -1,12 +1,12 @@
 """The lines of the doctor's report that tell of the communication test and its retries."""
 
 from ...cluster.launch.placement import Placement
-from .checks import Check
+from .checks import CheckResult
 from .communication import Attempt
 from .fallbacks import SAFE_PRESET, best_fallback, spell_setting
 
 
-def check_first_attempt(placement: Placement, attempt: Attempt) -> Check:
+def check_first_attempt(placement: Placement, attempt: Attempt) -> CheckResult:
     """Report the test of the job as it is.
 
     Args:
@@ -24,12 +24,12 @@ def check_first_attempt(placement: Placement, attempt: Attempt) -> Check:
         where = "on GPUs"
     title = f"{placement.ranks} ranks {where}" if placement.ranks > 1 else f"1 rank {where}"
     if attempt.passed:
-        return Check("communication", "ok", f"{title}: {', '.join(attempt.steps)} passed in {attempt.seconds} s")
+        return CheckResult("communication", "ok", f"{title}: {', '.join(attempt.steps)} passed in {attempt.seconds} s")
     fix = f"{attempt.cause}: {attempt.fix}" if attempt.cause else None
-    return Check("communication", "failure", f"{title}: {attempt.error}", fix)
+    return CheckResult("communication", "failure", f"{title}: {attempt.error}", fix)
 
 
-def check_retry(placement: Placement, attempt: Attempt) -> Check:
+def check_retry(placement: Placement, attempt: Attempt) -> CheckResult:
     """Report one of the later attempts.
 
     Args:
@@ -44,10 +44,10 @@ def check_retry(placement: Placement, attempt: Attempt) -> Check:
         tried = variables or "as it is, again"
     else:
         tried = f"one rank with {variables}" if variables else "one rank"
-    return Check("retry", "note", f"{tried}: {'works' if attempt.passed else 'fails'}")
+    return CheckResult("retry", "note", f"{tried}: {'works' if attempt.passed else 'fails'}")
 
 
-def recommend_fallback(placement: Placement, attempts: list[Attempt]) -> Check:
+def recommend_fallback(placement: Placement, attempts: list[Attempt]) -> CheckResult:
     """Say how to run a job that has failed the test.
 
     Args:
@@ -61,18 +61,20 @@ def recommend_fallback(placement: Placement, attempts: list[Attempt]) -> Check:
     fallback = best_fallback(attempts)
     if fallback is None:
         hint = "see the driver and libnccl" if on_gpus else None
-        return Check("fallback", "failure", "no setting helps, and one rank fails too", hint)
+        return CheckResult("fallback", "failure", "no setting helps, and one rank fails too", hint)
     if fallback.intermittent:
-        return Check("fallback", "warning", "it fails only now and then", "run this again, perhaps with more --timeout")
+        return CheckResult(
+            "fallback", "warning", "it fails only now and then", "run this again, perhaps with more --timeout"
+        )
     variables = spell_setting(fallback.setting)
     if fallback.ranks < placement.ranks:
         fix = "run on one GPU: --ranks 1" if on_gpus else "run one rank: --ranks 1"
         if variables:
             fix = f"export {variables}, and {fix}"
-        return Check("fallback", "warning", "no setting helps, but one rank works", fix)
+        return CheckResult("fallback", "warning", "no setting helps, but one rank works", fix)
     fix = f"export {variables}, until the cause is mended"
     if fallback.setting == SAFE_PRESET:
-        return Check("fallback", "warning", "the safe preset works", fix)
+        return CheckResult("fallback", "warning", "the safe preset works", fix)
     if "NCCL_SOCKET_IFNAME" in fallback.setting:
         fix += "; loopback serves one machine only"
-    return Check("fallback", "warning", f"the smallest setting that works is {variables}", fix)
+    return CheckResult("fallback", "warning", f"the smallest setting that works is {variables}", fix)

@@ -11,7 +11,7 @@ import psutil
 
 from ...cluster.job import detect
 from ...errors import ArgumentError, spell_bytes
-from .checks import Check
+from .checks import CheckResult
 
 SHARED_MEMORY = "/dev/shm"
 INFINIBAND = "/sys/class/infiniband"
@@ -58,7 +58,7 @@ def infiniband_adapters() -> list[str]:
     return sorted(os.listdir(INFINIBAND)) if os.path.isdir(INFINIBAND) else []
 
 
-def check_machine(network: list[NetworkInterface]) -> Iterator[Check]:
+def check_machine(network: list[NetworkInterface]) -> Iterator[CheckResult]:
     """Check shared memory, the limit on locked memory, and the network.
 
     Args:
@@ -71,42 +71,42 @@ def check_machine(network: list[NetworkInterface]) -> Iterator[Check]:
     yield _check_memlock()
     yield _check_interfaces(network)
     if adapters := infiniband_adapters():
-        yield Check("InfiniBand", "ok", ", ".join(adapters))
+        yield CheckResult("InfiniBand", "ok", ", ".join(adapters))
     else:
-        yield Check("InfiniBand", "note", "no adapter; machines talk over sockets")
+        yield CheckResult("InfiniBand", "note", "no adapter; machines talk over sockets")
 
 
-def _check_shared_memory() -> Check:
+def _check_shared_memory() -> CheckResult:
     fix = "give the container more: docker run --shm-size=8g, or in Kubernetes an emptyDir with medium: Memory"
     if not os.access(SHARED_MEMORY, os.W_OK):
-        return Check("/dev/shm", "warning", "it is missing, or not writable", fix)
+        return CheckResult("/dev/shm", "warning", "it is missing, or not writable", fix)
     total, _, free = shutil.disk_usage(SHARED_MEMORY)
     detail = f"{spell_bytes(free)} free of {spell_bytes(total)}"
     if free < _ENOUGH_SHARED_BYTES:
-        return Check("/dev/shm", "warning", detail, fix)
-    return Check("/dev/shm", "ok", detail)
+        return CheckResult("/dev/shm", "warning", detail, fix)
+    return CheckResult("/dev/shm", "ok", detail)
 
 
-def _check_memlock() -> Check:
+def _check_memlock() -> CheckResult:
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
-        return Check("memlock", "ok", "unlimited")
+        return CheckResult("memlock", "ok", "unlimited")
     if infiniband_adapters():
         fix = "ulimit -l unlimited, or docker run --ulimit memlock=-1"
-        return Check("memlock", "warning", f"{spell_bytes(limit)}, and InfiniBand must lock its buffers", fix)
-    return Check("memlock", "ok", f"{spell_bytes(limit)}, which matters only with InfiniBand")
+        return CheckResult("memlock", "warning", f"{spell_bytes(limit)}, and InfiniBand must lock its buffers", fix)
+    return CheckResult("memlock", "ok", f"{spell_bytes(limit)}, which matters only with InfiniBand")
 
 
-def _check_interfaces(network: list[NetworkInterface]) -> Check:
+def _check_interfaces(network: list[NetworkInterface]) -> CheckResult:
     usable = [f"{each.name} {each.addresses[0]}" for each in network if each.usable]
     unusable = [each.name for each in network if not each.usable]
     detail = ", ".join(usable) or "none is up"
     if unusable:
         detail += f"; down or with no address: {', '.join(unusable)}"
-    return Check("interfaces", "ok" if usable else "warning", detail)
+    return CheckResult("interfaces", "ok" if usable else "warning", detail)
 
 
-def check_job(gpu_count: int) -> Iterator[Check]:
+def check_job(gpu_count: int) -> Iterator[CheckResult]:
     """Check the variables that a launcher has set for this process.
 
     Args:
@@ -118,11 +118,11 @@ def check_job(gpu_count: int) -> Iterator[Check]:
     try:
         job = detect()
     except ArgumentError as error:
-        yield Check("job", "failure", str(error))
+        yield CheckResult("job", "failure", str(error))
         return
     if job.launcher:
         master = f"rank 0 is at {job.master_addr}, port {job.master_port}"
-        yield Check("job", "ok", f"rank {job.rank} of {job.world_size} under {job.launcher}; {master}")
+        yield CheckResult("job", "ok", f"rank {job.rank} of {job.world_size} under {job.launcher}; {master}")
     if gpu_count == 1 and job.launcher == "slurm" and job.world_size > 1:
         fix = "if NCCL's peer-to-peer set-up fails, ask for --gpus-per-node rather than --gpus-per-task or --gpu-bind"
-        yield Check("job", "note", "this task sees one GPU, which may be isolated from those of the others", fix)
+        yield CheckResult("job", "note", "this task sees one GPU, which may be isolated from those of the others", fix)

@@ -8,12 +8,15 @@ import numpy as np
 from ...comm import Communicator, capture, init, internal
 from ...cuda import Gpu
 
-_SIZES = 256, 1 << 20  # NCCL takes other paths for large messages
+_ELEMENT_COUNTS = (256, 1 << 20)  # NCCL takes other paths for large messages.
 
 
-class _OnTheGpu:
+class _ProbeArray:
+    """A copy of some float32 values on the GPU, which a communicator takes and NumPy reads back."""
+
     def __init__(self, gpu: Gpu, values: Any) -> None:
-        self._gpu, self._nbytes = gpu, values.nbytes
+        self._gpu = gpu
+        self._nbytes = values.nbytes
         with gpu.entered():
             self._pointer = gpu.allocate(values.nbytes)
             gpu.upload(self._pointer, values.tobytes(), 0)
@@ -25,30 +28,32 @@ class _OnTheGpu:
             return np.frombuffer(self._gpu.download(self._pointer, self._nbytes, 0), "f4")
 
 
-def _try_all(comm: Communicator, size: int) -> None:
-    rank, ranks = comm.rank, comm.world_size
+def _test_operations(comm: Communicator, count: int) -> None:
+    next_rank = (comm.rank + 1) % comm.world_size
+    previous_rank = (comm.rank - 1) % comm.world_size
+    last_rank = comm.world_size - 1
 
     def values_of(rank: int) -> Any:
-        return (np.arange(size) % 61 + rank % 64).astype("f4")  # whose sums are exact
+        return (np.arange(count) % 61 + rank % 64).astype("f4")  # Small integers, so that their sums are exact.
 
-    def own() -> Any:
+    def new_input() -> Any:
         nccl = internal.nccl_info(comm)
-        return _OnTheGpu(nccl.gpu, values_of(rank)) if nccl else values_of(rank)
+        return _ProbeArray(nccl.gpu, values_of(comm.rank)) if nccl else values_of(comm.rank)
 
-    def expect(step: str, array: Any, expected: Any) -> None:
+    def expect(op_name: str, array: Any, expected: Any) -> None:
         comm.synchronize()
         if wrong := np.count_nonzero(np.asarray(array) != expected):
-            raise RuntimeError(f"{step} gave {wrong} wrong values of {size}")
-        print(f"passed: {step}")
+            raise RuntimeError(f"{op_name} gave {wrong} wrong values of {count}")
+        print(f"passed: {op_name}")
 
-    total = sum(map(values_of, range(ranks)))
-    expect("broadcast", comm.broadcast(own(), ranks - 1), values_of(ranks - 1))
-    expect("all_reduce", comm.all_reduce(own()), total)
-    x, y = own(), own()
+    total = sum(values_of(rank) for rank in range(comm.world_size))
+    expect("broadcast", comm.broadcast(new_input(), last_rank), values_of(last_rank))
+    expect("all_reduce", comm.all_reduce(new_input()), total)
+    x, y = new_input(), new_input()
     with comm.group():
-        comm.send(x, (rank + 1) % ranks)
-        comm.recv(y, (rank - 1) % ranks)
-    expect("send/recv", y, values_of((rank - 1) % ranks))
+        comm.send(x, next_rank)
+        comm.recv(y, previous_rank)
+    expect("send/recv", y, values_of(previous_rank))
     comm.barrier()
     print("passed: barrier")
     if comm.engine == "nccl":
@@ -59,6 +64,11 @@ def _try_all(comm: Communicator, size: int) -> None:
 
 
 def main() -> None:
-    with init(timeout=float(sys.argv[1])) as joined:
-        for each in _SIZES:
-            _try_all(joined, each)
+    """Join the job, with the timeout in `sys.argv[1]`, and print a line for each operation that passes.
+
+    Raises:
+        RuntimeError: If an operation gives wrong values.
+    """
+    with init(timeout=float(sys.argv[1])) as comm:
+        for count in _ELEMENT_COUNTS:
+            _test_operations(comm, count)

@@ -1,4 +1,4 @@
-"""NCCL's variables. It ignores a name that it does not know, and reads "true" as 0, without a word."""
+"""Checking NCCL's variables. NCCL silently ignores a name that it does not know, and reads "true" as 0."""
 
 import difflib
 import os
@@ -6,21 +6,22 @@ import re
 from collections.abc import Iterator
 
 from ...nccl.settings import ENVIRONMENT, Value, settings
-from .checks import Check
-from .libraries import Copy, strings_in
+from .checks import CheckResult
+from .libraries import NcclCopy, find_strings
 from .machine import NetworkInterface, infiniband_adapters
 
-# With no library to read the names from, near misses of these are still found.
-_COMMON = """
+# The known names are read from the library. Without one, misspellings of these are still found.
+_COMMON_NAMES = """
     ALGO BUFFSIZE COLLNET_ENABLE CONF_FILE CROSS_NIC CUMEM_ENABLE CUMEM_HOST_ENABLE DEBUG DEBUG_FILE DEBUG_SUBSYS
     IB_DISABLE IB_GID_INDEX IB_HCA IB_RETRY_CNT IB_SL IB_TC IB_TIMEOUT MAX_CTAS MAX_NCHANNELS MIN_CTAS MIN_NCHANNELS NET
     NET_GDR_LEVEL NET_PLUGIN NVLS_ENABLE P2P_DISABLE P2P_LEVEL PROTO RAS_ENABLE SHM_DISABLE SOCKET_FAMILY SOCKET_IFNAME
 """
-# For builds, images, tests and network plug-ins.
-_NOT_ITS_OWN = re.compile(
+# These belong to builds, images, tests and network plug-ins.
+_THIRD_PARTY = re.compile(
     r"NCCL_(HOME|VERSION|ROOT(_DIR)?|(INCLUDE|LIB)_DIR|(TESTS|OFI|FASTRAK|GPUDIRECTTCPX|SHARP|UCX)_.*)"
 )
-_REMOVED = {  # the version that dropped it, and what to use instead
+# The version that dropped each, and what to use instead.
+_REMOVED = {
     "NCCL_IB_GDR_LEVEL": ("2.4", "NCCL_NET_GDR_LEVEL"),
     "NCCL_IB_CUDA_SUPPORT": ("2.4", "NCCL_NET_GDR_LEVEL"),
     "NCCL_LL_THRESHOLD": ("2.5", "NCCL_PROTO"),
@@ -34,9 +35,11 @@ _REMOVED = {  # the version that dropped it, and what to use instead
         ("NCCL_CREATE_THREAD_CONTEXT", "NCCL_SHM_USE_CUDA_MEMCPY", "NCCL_SHM_MEMCPY_MODE"), ("2.30.7", None)
     ),
 }
-_TORCHS = "NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING"
-_ON, _ANY = "(?!0$).+", ".+"
-_HARMFUL = {  # the values that are, and how
+_OLD_TORCH_NAMES = "NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING"
+_ON = "(?!0$).+"
+_ANY = ".+"
+# A regular expression for the values that do harm, and what harm they do.
+_HARMFUL = {
     "NCCL_P2P_DISABLE": (_ON, "GPUs do not use NVLink or PCIe directly, which is many times slower"),
     "NCCL_SHM_DISABLE": (_ON, "without peer to peer, the ranks of one machine talk through the network"),
     "NCCL_COMM_ID": (_ANY, "every communicator of a process meets at this one address, so a second may hang"),
@@ -48,86 +51,114 @@ _HARMFUL = {  # the values that are, and how
     "NCCL_CHECK_POINTERS": (_ON, "checking pointers slows every call"),
     "CUDA_LAUNCH_BLOCKING": (_ON, "every kernel is waited for, which is slow, and can deadlock two communicators"),
 }
-_NUMBER = re.compile(r"NCCL_\w+_(ENABLE|DISABLE|TIMEOUT|NCHANNELS|CTAS|GID_INDEX)|NCCL_BUFFSIZE")
-_ONE, _LEVEL = "(?i){0}", "{0}|[0-9]+"  # a level in lower case is ignored
-_LIST = r"(?i)(\w+:)?\^?({0})(,({0}))*,?(;\w+:\^?({0})(,({0}))*,?)*;?"  # each list after the first names a collective
-_PATHS = "LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS"
-_WORDS = {  # the form of a value, and the words in it
-    "NCCL_DEBUG": (_ONE, "NONE|VERSION|WARN|ATTN|INFO|ABORT|TRACE"),
-    "NCCL_P2P_LEVEL": (_LEVEL, _PATHS),
-    "NCCL_NET_GDR_LEVEL": (_LEVEL, _PATHS),
-    "NCCL_ALGO": (_LIST, "Ring|Tree|CollnetDirect|CollnetChain|NVLS|NVLSTree|PAT"),
-    "NCCL_PROTO": (_LIST, "LL|LL128|Simple"),
+_NUMERIC = re.compile(r"NCCL_\w+_(ENABLE|DISABLE|TIMEOUT|NCHANNELS|CTAS|GID_INDEX)|NCCL_BUFFSIZE")
+
+# Regular expressions for the forms of a value, in which {0} stands for the keywords.
+_ONE_KEYWORD = "(?i){0}"
+_LEVEL = "{0}|[0-9]+"  # NCCL ignores a level in lower case.
+_LISTS = r"(?i)(\w+:)?\^?({0})(,({0}))*,?(;\w+:\^?({0})(,({0}))*,?)*;?"  # All but the first name a collective.
+_LEVEL_KEYWORDS = "LOC|NVL|NVB|C2C|PIX|PXB|P2C|PXN|PHB|SYS"
+_FORM_AND_KEYWORDS = {
+    "NCCL_DEBUG": (_ONE_KEYWORD, "NONE|VERSION|WARN|ATTN|INFO|ABORT|TRACE"),
+    "NCCL_P2P_LEVEL": (_LEVEL, _LEVEL_KEYWORDS),
+    "NCCL_NET_GDR_LEVEL": (_LEVEL, _LEVEL_KEYWORDS),
+    "NCCL_ALGO": (_LISTS, "Ring|Tree|CollnetDirect|CollnetChain|NVLS|NVLSTree|PAT"),
+    "NCCL_PROTO": (_LISTS, "LL|LL128|Simple"),
 }
 
 
-def check_variables(library: Copy, found: list[NetworkInterface]) -> Iterator[Check]:
+def check_variables(library: NcclCopy, network: list[NetworkInterface]) -> Iterator[CheckResult]:
+    """Check the name and the value of each of NCCL's variables, in the environment and in nccl.conf.
+
+    Args:
+        library: The libnccl in use, which is searched for the names that it reads.
+        network: This machine's interfaces.
+
+    Yields:
+        One result for each variable that is set, in alphabetical order.
+    """
     values = settings()
     for name, text in os.environ.items():
         if name == "CUDA_LAUNCH_BLOCKING" or name.upper().startswith("NCCL_"):
             values[name] = Value(text, ENVIRONMENT)
-    read = set(strings_in(library.path, rb"(NCCL_[A-Z0-9_]+)\0")) if values else set()
+    if not values:
+        return
+    library_names = set(find_strings(library.path, rb"(NCCL_[A-Z0-9_]+)\0"))
     for name, (text, source) in sorted(values.items()):
-        shown = f"{text!r}{f' in {source}' * (source != ENVIRONMENT)}"
-        if problem := _of_the_name(name, read, library) or _of_the_value(name, text, found):
+        shown = repr(text) if source == ENVIRONMENT else f"{text!r} in {source}"
+        if problem := _name_problem(name, library_names, library.version) or _value_problem(name, text, network):
             yield problem._replace(detail=f"{shown}: {problem.detail}")
         else:
-            yield Check(name, "ok", shown)
+            yield CheckResult(name, "ok", shown)
 
 
-def _of_the_name(name: str, read: set[str], library: Copy) -> Check | None:
-    common = {f"NCCL_{each}" for each in _COMMON.split()}
-    if name in read or name in common or name in _HARMFUL:
+def _name_problem(name: str, library_names: set[str], library_version: str | None) -> CheckResult | None:
+    known = library_names | {f"NCCL_{each}" for each in _COMMON_NAMES.split()}
+    if name in known or name in _HARMFUL:
         return None
-    if _NOT_ITS_OWN.fullmatch(name):
-        return Check(name, "note", "not NCCL's own, but a build's or a plug-in's")
+    if _THIRD_PARTY.fullmatch(name):
+        return CheckResult(name, "note", "not NCCL's own, but a build's or a plug-in's")
     if name in _REMOVED:
         version, successor = _REMOVED[name]
-        return Check(name, "warning", f"removed in NCCL {version}", f"use {successor}" if successor else "unset it")
-    if name in _TORCHS:
-        return Check(name, "warning", "torch.distributed's old name, which NCCL ignores", f"there, use TORCH_{name}")
-    close = difflib.get_close_matches(name.upper(), sorted(read | common), n=1, cutoff=0.85)
-    if not (read or close):
-        return None
-    return Check(
-        name,
-        "warning",
-        f"unknown to NCCL {library.version or ''}".strip(),
-        f"did you mean {close[0]}?" if close else None,
-    )
-
-
-def _of_the_value(name: str, text: str, found: list[NetworkInterface]) -> Check | None:
-    if name == "NCCL_SOCKET_IFNAME" and text:
-        usable = [each.name for each in found if each.up and each.addresses]
-        return _of_a_filter(name, text, usable, "interface that is up")
-    if name == "NCCL_IB_HCA" and text:
-        problem = _of_a_filter(name, text, infiniband_adapters(), "adapter")
-        return problem and problem._replace(status="warning")  # NCCL then uses sockets
-    if _NUMBER.fullmatch(name) and text and not re.fullmatch(r"\s*[-+]?([0-9]+|0[xX][0-9a-fA-F]+)\s*", text):
-        start = re.match(r"\s*[-+]?[0-9]+", text)
-        return Check(name, "warning", f"NCCL reads this as {int(start[0]) if start else 0}", "write a plain number")
-    if name in _WORDS and text and not re.fullmatch(_WORDS[name][0].format(_WORDS[name][1]), text):
-        return Check(name, "warning", "no value that NCCL knows", f"use {_WORDS[name][1].replace('|', ', ')}")
-    if name == "NCCL_IB_DISABLE" and re.fullmatch(_ON, text) and infiniband_adapters():
-        return Check(name, "warning", "machines talk over sockets, beside InfiniBand", "unset it unless it is needed")
-    if name in _HARMFUL and re.fullmatch(_HARMFUL[name][0], text):
-        return Check(name, "warning", _HARMFUL[name][1], "unset it unless it is needed")
+        return CheckResult(
+            name, "warning", f"removed in NCCL {version}", f"use {successor}" if successor else "unset it"
+        )
+    if name in _OLD_TORCH_NAMES:
+        return CheckResult(
+            name, "warning", "torch.distributed's old name, which NCCL ignores", f"there, use TORCH_{name}"
+        )
+    detail = f"unknown to NCCL {library_version}" if library_version else "unknown to NCCL"
+    if close := difflib.get_close_matches(name.upper(), sorted(known), n=1, cutoff=0.85):
+        return CheckResult(name, "warning", detail, f"did you mean {close[0]}?")
+    if library_names:  # Without them, it may just be an uncommon name.
+        return CheckResult(name, "warning", detail)
     return None
 
 
-def _of_a_filter(name: str, text: str, present: list[str], kind: str) -> Check | None:
-    """A list of prefixes; of whole names after "="; of those to leave out after "^"."""
-    excluding, exact = text.startswith("^"), text.removeprefix("^").startswith("=")
-    entries = [entry.partition(":")[0] for entry in text.removeprefix("^").removeprefix("=").split(",") if entry]
+def _value_problem(name: str, text: str, network: list[NetworkInterface]) -> CheckResult | None:
+    if not text:
+        return None
+    if name == "NCCL_SOCKET_IFNAME":
+        return _filter_problem(name, text, [each.name for each in network if each.usable], "interface that is up")
+    if name == "NCCL_IB_HCA":
+        problem = _filter_problem(name, text, infiniband_adapters(), "adapter")
+        return problem._replace(status="warning") if problem else None  # With no adapter, NCCL uses sockets.
+    if _NUMERIC.fullmatch(name) and not re.fullmatch(r"\s*[-+]?([0-9]+|0[xX][0-9a-fA-F]+)\s*", text):
+        digits = re.match(r"\s*[-+]?[0-9]+", text)
+        return CheckResult(
+            name, "warning", f"NCCL reads this as {int(digits[0]) if digits else 0}", "write a plain number"
+        )
+    if name in _FORM_AND_KEYWORDS:
+        form, keywords = _FORM_AND_KEYWORDS[name]
+        if not re.fullmatch(form.format(keywords), text):
+            return CheckResult(name, "warning", "no value that NCCL knows", f"use {keywords.replace('|', ', ')}")
+    if name == "NCCL_IB_DISABLE" and re.fullmatch(_ON, text) and infiniband_adapters():
+        return CheckResult(
+            name, "warning", "machines talk over sockets, beside InfiniBand", "unset it unless it is needed"
+        )
+    if name in _HARMFUL:
+        harmful_values, harm = _HARMFUL[name]
+        if re.fullmatch(harmful_values, text):
+            return CheckResult(name, "warning", harm, "unset it unless it is needed")
+    return None
+
+
+def _filter_problem(name: str, text: str, present: list[str], kind: str) -> CheckResult | None:
+    """Check a list of prefixes. After "=" they are whole names, and after "^" they are what to leave out."""
+    excluding = text.startswith("^")
+    text = text.removeprefix("^")
+    exact = text.startswith("=")
+    entries = [entry.partition(":")[0] for entry in text.removeprefix("=").split(",") if entry]
     matches = {
         entry: [each for each in present if each == entry or (each.startswith(entry) and not exact)]
         for entry in entries
     }
-    chosen = [each for each in present if any(each in own for own in matches.values()) != excluding]
+    matched = {each for names in matches.values() for each in names}
+    selected = set(present) - matched if excluding else matched
     fix = f"name one of {', '.join(present)}, or unset it" if present else "unset it"
-    if not chosen:
-        return Check(name, "failure", f"it selects no {kind}", fix)
-    if not excluding and (missing := [entry for entry, own in matches.items() if not own]):
-        return Check(name, "warning", f"there is no {kind} called {', '.join(map(repr, missing))}", fix)
+    if not selected:
+        return CheckResult(name, "failure", f"it selects no {kind}", fix)
+    unmatched = [entry for entry, names in matches.items() if not names]
+    if unmatched and not excluding:
+        return CheckResult(name, "warning", f"there is no {kind} called {', '.join(map(repr, unmatched))}", fix)
     return None
