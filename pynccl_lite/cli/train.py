@@ -33,10 +33,24 @@ def train(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the result there.")] = None,
 ) -> None:
     """Train a model from a config file, under any strategy. The same command resumes it."""
+    # The imports are here so that the other commands start sooner.
     from ..training import start
-    from ..training.config.request import Request
+    from ..training.config.arguments import TrainArguments
 
-    files = config, strategy, accelerate_config, deepspeed_config, tuple(settings or ()), output_dir
-    job = start.prepare(Request(*files, ranks, device, share_gpu, low_memory, safe and not dry_run))
-    write = json_writer(None if detect().rank else json)
-    write(start.dry_run(job) if dry_run else start.run(job))
+    arguments = TrainArguments(
+        config=config,
+        strategy=strategy,
+        accelerate_config=accelerate_config,
+        deepspeed_config=deepspeed_config,
+        settings=tuple(settings or ()),
+        output_dir=output_dir,
+        ranks=ranks,
+        device=device,
+        share_gpu=share_gpu,
+        low_memory=low_memory,
+        safe=safe and not dry_run,
+    )
+    job = start.prepare(arguments)
+    write_json = json_writer(json if detect().rank == 0 else None)
+    result = start.dry_run(job) if dry_run else start.run(job)
+    write_json(result)

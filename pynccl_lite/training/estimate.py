@@ -1,55 +1,91 @@
 """The memory that a rank will need, from the shapes of the model."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from torch import nn
 
 from ..parallel.sharding.units import find_units, owned_parameters
 from ..parallel.tensor import changes_of
 from .job import TrainingJob
-from .models import build, embeddings_in
+from .models import build_model, embeddings_in
 from .parallelize import DTYPES
 
-# For each token, in widths of the model: what a block saves for its backward pass, and how much of it is from products.
-_SAVED, _SAVED_SELECTIVELY = 18, 13
-_LOGIT_BYTES = 12  # in fp32: the log-probabilities, and two gradients
+_FP32_BYTES = 4
+# The activations that a block saves for each token, in multiples of the model's width. These are a Llama's.
+_SAVED_WIDTHS = 18
+_SAVED_WIDTHS_IF_SELECTIVE = 13  # Only the results of matrix products and attention.
+_BYTES_PER_LOGIT = 12  # The log-probability and two gradients, in fp32.
 
 
-def estimate(job: TrainingJob) -> tuple[int, int, dict[str, int]]:
-    """How many parameters there are, how many of them train, and bytes by their use."""
-    config, mesh = job.plan.config, job.plan.mesh
-    chosen = config.distributed
-    model, _, tp_plan, _ = build(config, job.source.tokenizer.size)
-    if mesh["tp"] > 1:
-        changes_of(model, config.model.tp_plan or tp_plan, 0, mesh["tp"])  # which raises as the run would
-    root, *units = owned_parameters(model, find_units(model, chosen.units, True)).values()
-    whole, trained = _count(list(model.parameters())), _count([x for x in model.parameters() if x.requires_grad])
-    size, tp, shards, stage = DTYPES[chosen.model_dtype].itemsize, mesh["tp"], mesh["dp_shard"], chosen.stage
-    largest, masters = max(map(_count, units), default=0), 4 * trained + size * (whole - trained)
-    if stage == 3:
-        gathered = _count(root) + min(2, len(units)) * largest if chosen.reshard_after_forward else whole
-        weights = masters / shards + size * gathered
+class MemoryEstimate(NamedTuple):
+    """The size of a model, and what training it takes. The fields are keys of a dry run's JSON."""
+
+    parameters: int
+    trained_parameters: int
+    estimated_bytes: dict[str, int]  # On one rank: "weights", "gradients", "optimizer" and "activations".
+
+
+def estimate_memory(job: TrainingJob) -> MemoryEstimate:
+    """Build the model, where possible without weights, and work out what one rank needs to train it.
+
+    Args:
+        job: The run.
+
+    Returns:
+        The estimate, which leaves out CUDA's and NCCL's own memory.
+
+    Raises:
+        ArgumentError: If the model cannot be built, split or sharded as the config says.
+    """
+    config = job.plan.config
+    distributed = config.distributed
+    tp_size = job.plan.mesh["tp"]
+    shards = job.plan.mesh["dp_shard"]
+    model, _, tp_plan, _ = build_model(config, job.dataset.tokenizer.size)
+    if tp_size > 1:
+        changes_of(model, config.model.tp_plan or tp_plan, 0, tp_size)  # Only so that it raises as the run would.
+    root, *units = map(_count, owned_parameters(model, find_units(model, distributed.units, True)).values())
+    largest_unit = max(units, default=0)
+    total = _count(model.parameters())
+    trained = _count(x for x in model.parameters() if x.requires_grad)
+    item_size = DTYPES[distributed.model_dtype].itemsize
+
+    # One fp32 value for each trained parameter. Optimizer state is sharded from stage 1 on, and gradients from 2 on.
+    fp32_copy = _FP32_BYTES * trained
+    optimizer_shards = shards if distributed.stage >= 1 else 1
+    gradient_shards = shards if distributed.stage >= 2 else 1
+    if distributed.stage == 3:
+        gathered = root + min(2, len(units)) * largest_unit if distributed.reshard_after_forward else total
+        weights = (fp32_copy + item_size * (total - trained)) / shards + item_size * gathered
     else:
-        weights = size * whole + (4 * trained / (shards if stage else 1) if size < 4 else 0)
+        weights = item_size * total
+        if item_size < _FP32_BYTES:
+            weights += fp32_copy / optimizer_shards  # The master weights.
+    being_reduced = (_FP32_BYTES + item_size) * max(largest_unit, root) * trained / total
     moments = 2 if config.optimizer.name != "sgd" else int(config.optimizer.momentum > 0)
-    in_flight = (4 + size) * max(largest, _count(root)) * trained / whole
-    states = {
-        "weights": weights,
-        "gradients": 4 * trained / (shards if stage >= 2 else 1) + in_flight,
-        "optimizer": 4 * moments * trained / (shards if stage else 1),
+    needs = {
+        "weights": int(weights / tp_size),
+        "gradients": int((fp32_copy / gradient_shards + being_reduced) / tp_size),
+        "optimizer": int(moments * fp32_copy / optimizer_shards / tp_size),
+        "activations": _activation_bytes(job, model, max(1, len(units)), item_size),
     }
-    needs = {name: int(count / tp) for name, count in states.items()}
-    return whole, trained, needs | {"activations": _activations(job, model, max(1, len(units)), size)}
+    return MemoryEstimate(total, trained, needs)
 
 
-def _count(parameters: list[nn.Parameter]) -> int:
+def _count(parameters: Iterable[nn.Parameter]) -> int:
     return sum(x.numel() for x in parameters)
 
 
-def _activations(job: TrainingJob, model: nn.Module, blocks: int, size: int) -> int:
-    chosen, tokens = job.plan.config.distributed, job.plan.batch.micro * job.plan.config.data.seq_len
-    embedding = next(iter(embeddings_in(model)), None)
-    vocabulary, width = embedding.weight.shape if embedding else (job.source.tokenizer.size, 0)
-    if chosen.activation_checkpointing:
-        widths = blocks + _SAVED
+def _activation_bytes(job: TrainingJob, model: nn.Module, blocks: int, item_size: int) -> int:
+    distributed = job.plan.config.distributed
+    tokens = job.plan.batch.micro * job.plan.config.data.seq_len
+    embeddings = embeddings_in(model)
+    vocab_size, width = embeddings[0].weight.shape if embeddings else (job.dataset.tokenizer.size, 0)
+    if distributed.activation_checkpointing:
+        widths = blocks + _SAVED_WIDTHS  # Each block's input, and all of the one that is being recomputed.
+    elif distributed.selective_activation_checkpointing:
+        widths = blocks * _SAVED_WIDTHS_IF_SELECTIVE
     else:
-        widths = blocks * (_SAVED_SELECTIVELY if chosen.selective_activation_checkpointing else _SAVED)
-    return int(tokens * (widths * width * size / chosen.tp_size + vocabulary * _LOGIT_BYTES))
+        widths = blocks * _SAVED_WIDTHS
+    return int(tokens * (widths * width * item_size / distributed.tp_size + vocab_size * _BYTES_PER_LOGIT))

@@ -1,4 +1,4 @@
-"""A run's folder: its checkpoints, its metrics and its config. Rank 0 alone changes it."""
+"""A run's folder: its checkpoints, its metrics and its config."""
 
 import fcntl
 import json
@@ -14,31 +14,56 @@ import yaml
 
 from ..errors import ArgumentError
 from ..parallel.checkpoint.export import TOKENIZER
-from ..parallel.checkpoint.schema import DATA_FILE, NAME
+from ..parallel.checkpoint.schema import DATA_FILE
+from ..parallel.checkpoint.schema import NAME as MANIFEST
 
-_CHECKPOINT = re.compile(r"step-(\d{8,})")
-_UNFINISHED = re.compile(rf"{NAME}\.new|\.tmp\w{{6}}")  # the second is safetensors'
-_HEADER = "# As pynccl-lite train resolved it.\n"
+_CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
+_TEMPORARY_FILE = re.compile(rf"{MANIFEST}\.new|\.tmp\w{{6}}")  # safetensors makes the second kind.
+_CONFIG_HEADER = "# As pynccl-lite train resolved it.\n"
 
 
 class RunFolder:
+    """The output folder of a run. Only rank 0 changes it, apart from the files that all ranks save in a checkpoint.
+
+    Args:
+        path: The folder, which need not exist yet.
+    """
+
     def __init__(self, path: str) -> None:
         self.path = Path(path)
-        self.metrics, self._resolved = self.path / "metrics.jsonl", self.path / "resolved.yaml"
+        self._metrics = self.path / "metrics.jsonl"
+        self._config = self.path / "resolved.yaml"
 
-    def checkpoint(self, step: int) -> Path:
+    def checkpoint_path(self, step: int) -> Path:
+        """Name a checkpoint.
+
+        Args:
+            step: The step after which it is saved.
+
+        Returns:
+            Its folder, which need not exist.
+        """
         return self.path / "checkpoints" / f"step-{step:08}"
 
-    def _steps(self) -> list[int]:
-        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoints/step-*"))
-        return sorted(int(name[1]) for name in names if name)
+    def _checkpoint_steps(self) -> list[int]:
+        matches = (_CHECKPOINT_NAME.fullmatch(path.name) for path in self.path.glob("checkpoints/step-*"))
+        return sorted(int(match[1]) for match in matches if match)
 
-    def finished(self) -> list[int]:
-        """The steps of the checkpoints whose save has ended."""
-        return [step for step in self._steps() if (self.checkpoint(step) / NAME).exists()]
+    def saved_steps(self) -> list[int]:
+        """List the checkpoints that were saved to their end.
+
+        Returns:
+            Their steps, in rising order.
+        """
+        return [step for step in self._checkpoint_steps() if (self.checkpoint_path(step) / MANIFEST).exists()]
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it during the block.
+
+        Raises:
+            ArgumentError: If it cannot be written, or another run is using it.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("w")
@@ -46,78 +71,124 @@ class RunFolder:
             raise ArgumentError(f"output_dir is {self.path}, which cannot be written: {error.strerror}") from None
         with lock:
             try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, a forked child does not hold it too
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # With flock, a forked child would hold it too.
             except (BlockingIOError, PermissionError):
                 raise ArgumentError(f"another run is using {self.path}; choose another --output-dir") from None
             except OSError:
-                pass  # some network file systems have no locks
+                pass  # Some network file systems have no locks.
             yield
 
-    def require_ours(self, resuming: bool) -> None:
-        """A run may not begin among files that it would change."""
-        with suppress(OSError), self._resolved.open("rb") as file:
-            if _HEADER.encode().startswith(file.read(len(_HEADER))):  # a kill may have cut it
-                return
-        checkpoints = () if resuming else (self.path / "latest", *self.path.glob("checkpoints/step-*"))
-        for path in (self._resolved, *[self.metrics] * (not (resuming and self._has_our_metrics())), *checkpoints):
+    def refuse_to_overwrite(self, resuming: bool) -> None:
+        """Check that the run would change no file that another program has written.
+
+        Args:
+            resuming: Whether the run goes on from a checkpoint in this folder.
+
+        Raises:
+            ArgumentError: With the first such file.
+        """
+        if self._has_our_config():
+            return
+        at_risk = [self._config]
+        if not (resuming and self._has_our_metrics()):
+            at_risk.append(self._metrics)
+        if not resuming:
+            at_risk += [self.path / "latest", *self.path.glob("checkpoints/step-*")]
+        for path in at_risk:
             if os.path.lexists(path):
                 raise ArgumentError(f"{path} is another program's, and would be lost; choose another --output-dir")
 
+    def _has_our_config(self) -> bool:
+        with suppress(OSError), self._config.open("rb") as file:
+            return _CONFIG_HEADER.encode().startswith(file.read(len(_CONFIG_HEADER)))  # A kill may have cut it short.
+        return False
+
     def _has_our_metrics(self) -> bool:
-        with suppress(OSError), self.metrics.open("rb") as file:
+        with suppress(OSError), self._metrics.open("rb") as file:
             return bool(re.match(rb'\{"step": \d+, "epoch": \d+, "loss": ', file.read(100)))
         return False
 
     def has_evaluation(self, step: int) -> bool:
-        with suppress(FileNotFoundError), self.metrics.open("rb") as file:
+        """Look for an evaluation in the metrics.
+
+        Args:
+            step: The step after which it would have been made.
+
+        Returns:
+            Whether its whole line is there.
+        """
+        with suppress(FileNotFoundError), self._metrics.open("rb") as file:
             return any(line.startswith(b'{"step": %d, "eval_loss"' % step) and line.endswith(b"\n") for line in file)
         return False
 
-    def begin(self, step: int, config: dict[str, Any]) -> None:
-        """Metrics of later steps are dropped, since those will be made again."""
-        self._resolved.write_text(_HEADER + yaml.safe_dump(config, sort_keys=False))
-        with self.metrics.open("a+b") as file:
+    def begin_run(self, step: int, config: dict[str, Any]) -> None:
+        """Write the config, and drop the metrics of the steps that will be made again.
+
+        Args:
+            step: The step that the run goes on from, or 0.
+            config: The resolved config, without secrets.
+        """
+        self._config.write_text(_CONFIG_HEADER + yaml.safe_dump(config, sort_keys=False))
+        with self._metrics.open("a+b") as file:
             file.seek(0)
-            end = 0
-            with suppress(ValueError, KeyError, TypeError):  # a line that a kill has cut
+            kept_bytes = 0
+            with suppress(ValueError, KeyError, TypeError):  # A kill may have cut a line short.
                 for line in file:
                     if not line.endswith(b"\n") or json.loads(line)["step"] > step:
                         break
-                    end += len(line)
-            file.truncate(end)
+                    kept_bytes += len(line)
+            file.truncate(kept_bytes)
 
-    def record(self, metrics: dict[str, Any]) -> None:
-        with self.metrics.open("a") as file:
+    def append_metrics(self, metrics: dict[str, Any]) -> None:
+        """Add a line to metrics.jsonl.
+
+        Args:
+            metrics: Those of a step or an evaluation, with None for what is not finite.
+        """
+        with self._metrics.open("a") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
 
     def write_tokenizer(self, step: int, files: dict[str, bytes]) -> None:
-        """Before the manifest, so that every whole checkpoint has it."""
+        """Put the tokenizer into a checkpoint. Call this before the save, so that every complete checkpoint has it.
+
+        Args:
+            step: The checkpoint's step.
+            files: The content of the tokenizer's files, by name.
+        """
+        folder = self.checkpoint_path(step) / TOKENIZER
         for name, content in files.items():
-            (folder := self.checkpoint(step) / TOKENIZER).mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
-    def tidy(self, keep: int) -> None:
-        """After a save."""
-        if not (kept := self.finished()[-keep:]):
+    def rotate_checkpoints(self, keep: int) -> None:
+        """Point `latest` at the newest checkpoint, and remove the old and the incomplete ones.
+
+        Args:
+            keep: How many complete checkpoints stay.
+        """
+        kept = self.saved_steps()[-keep:]
+        if not kept:
             return
-        link, draft = self.path / "latest", self.path / ".latest"
-        draft.unlink(missing_ok=True)
-        with suppress(OSError):  # some file systems have no links
-            draft.symlink_to(self.checkpoint(kept[-1]).relative_to(self.path))
-            os.replace(draft, link)
-        for step in self._steps():
+        new_link = self.path / ".latest"
+        new_link.unlink(missing_ok=True)
+        with suppress(OSError):  # Some file systems have no links.
+            new_link.symlink_to(self.checkpoint_path(kept[-1]).relative_to(self.path))
+            os.replace(new_link, self.path / "latest")
+        for step in self._checkpoint_steps():
             if step not in kept:
-                _remove(self.checkpoint(step))
+                _remove_checkpoint(self.checkpoint_path(step))
 
 
-def _remove(checkpoint: Path) -> None:
-    """The manifest goes first, so that half of one is never taken for whole. What a user has put there stays."""
-    if checkpoint.is_symlink():  # to another run's
-        return checkpoint.unlink()
-    (checkpoint / NAME).unlink(missing_ok=True)
+def _remove_checkpoint(checkpoint: Path) -> None:
+    """Remove our own files. What a user has put there stays."""
+    if checkpoint.is_symlink():  # It leads to another run's checkpoint.
+        checkpoint.unlink()
+        return
+    # The manifest goes first, so that half of a checkpoint is never taken for a complete one.
+    (checkpoint / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(checkpoint / TOKENIZER, ignore_errors=True)
     for path in checkpoint.iterdir():
-        if DATA_FILE.fullmatch(path.name) or _UNFINISHED.fullmatch(path.name):
+        if DATA_FILE.fullmatch(path.name) or _TEMPORARY_FILE.fullmatch(path.name):
             path.unlink()
     with suppress(OSError):
         checkpoint.rmdir()

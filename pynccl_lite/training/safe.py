@@ -10,20 +10,20 @@ from ..diagnostics.doctor.communication import Attempt
 from ..diagnostics.explain import printable
 from ..diagnostics.memory import release_memory
 from ..errors import Error, spell_bytes
-from .config.draft import Draft
-from .config.plan import Plan, plan_of, recut
+from .config.merge import MergedConfig
+from .config.plan import RunPlan, fix_batch_sizes, make_plan
 
 _FLAG = "--safe"
 _TEST_SECONDS = 30.0
 
 
-def apply_safe_mode(draft: Draft, plan: Plan, report: Callable[[str], None]) -> Plan:
+def apply_safe_mode(merged: MergedConfig, plan: RunPlan, report: Callable[[str], None]) -> RunPlan:
     """Run `doctor`'s search for a setting that works, and apply what it finds.
 
     A setting goes into this process's environment, which the ranks inherit.
 
     Args:
-        draft: The run's config. A fallback to one rank changes its mesh and batch.
+        merged: The run's config. A fallback to one rank changes its mesh and batch.
         plan: The run as it was asked for.
         report: Shows the user a line.
 
@@ -33,7 +33,7 @@ def apply_safe_mode(draft: Draft, plan: Plan, report: Callable[[str], None]) -> 
     Raises:
         Error: If nothing passes the test, or it fails in a job that another launcher has started.
     """
-    placement = dataclasses.replace(plan.place, timeout=min(_TEST_SECONDS, plan.place.timeout))
+    placement = dataclasses.replace(plan.placement, timeout=min(_TEST_SECONDS, plan.placement.timeout))
     # On a GPU this would open a context that no rank could use. Each rank empties its own cache once it is set up.
     report(f"{_FLAG}: freed {spell_bytes(release_memory('cpu'))} of cached memory")
     if placement.device == "cuda":
@@ -64,7 +64,7 @@ def apply_safe_mode(draft: Draft, plan: Plan, report: Callable[[str], None]) -> 
     report(
         f"{_FLAG}: falling back to one {'GPU' if placement.device == 'cuda' else 'rank'}, with the same global batch"
     )
-    return _on_one_rank(draft, plan)
+    return _on_one_rank(merged, plan)
 
 
 def _retry_name(placement: Placement, attempt: Attempt) -> str:
@@ -87,11 +87,11 @@ def _outcome(attempt: Attempt) -> str:
     return printable(outcome)
 
 
-def _on_one_rank(draft: Draft, plan: Plan) -> Plan:
-    recut(draft, plan.batch, plan.batch.micro, _FLAG)
+def _on_one_rank(merged: MergedConfig, plan: RunPlan) -> RunPlan:
+    fix_batch_sizes(merged, plan.batch.rows, plan.batch.micro, _FLAG)
     for axis in ("dp_replicate", "dp_shard", "tp_size"):
-        draft.set(f"distributed.{axis}", 1, _FLAG)
-    return plan_of(draft, dataclasses.replace(plan.place, ranks=1, share_gpu=False))
+        merged.set(f"distributed.{axis}", 1, _FLAG)
+    return make_plan(merged, dataclasses.replace(plan.placement, ranks=1, share_gpu=False))
 
 
 def _report_other_processes(report: Callable[[str], None]) -> None:

@@ -1,105 +1,161 @@
-"""`pynccl-lite train`: from a request to ranks that run."""
+"""`pynccl-lite train`: from the command's arguments to ranks that run."""
 
 import dataclasses
 import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import yaml
 
 from ..cluster import environment
 from ..cluster.job import detect
+from ..cluster.launch.placement import Placement
 from ..comm import Communicator, Preemption
 from ..comm.start import start_or_join
 from ..errors import spell_bytes
-from .config.plan import placement_of, plan_of, with_low_memory
-from .config.request import Request, config_of, draft_of
-from .job import TrainingJob, job_of
+from .config.arguments import TrainArguments, merge_config, resolve_config
+from .config.plan import apply_low_memory, choose_placement, make_plan
+from .job import TrainingJob, make_job
 
 
-def _say(text: str) -> None:
+def _print_on_rank_0(text: str) -> None:
     if detect().rank == 0:
         print(text, flush=True)
 
 
-def prepare(request: Request) -> TrainingJob:
-    """It sets this process's environment, which the ranks inherit."""
-    draft = draft_of(request)
-    config = config_of(draft)
-    os.environ.update(config.variables)  # before CUDA starts, and reads which GPUs it may see
-    plan = plan_of(draft, placement_of(request, draft, config))
-    if not plan.place.launched and plan.place.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        threads = str(max(1, len(os.sched_getaffinity(0)) // plan.place.ranks))
-        os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=os.environ.get("MKL_NUM_THREADS", threads))
-    if applied := environment.apply_preset(*config.presets):
-        draft.notes.append(f"env.preset sets {' '.join(f'{name}={value}' for name, value, _ in applied)}")
-    if request.low_memory:
-        plan = with_low_memory(draft, plan)
-    for note in dict.fromkeys(draft.notes):
-        _say(f"note: {note}")
-    if request.safe:
-        from .safe import apply_safe_mode
+def prepare(arguments: TrainArguments) -> TrainingJob:
+    """Check all that can be checked before a rank starts, and print the notes on the config.
 
-        plan = apply_safe_mode(draft, plan, _say)
-    return job_of(plan, low_memory=request.low_memory, safe=request.safe)
+    This also sets the config's variables in this process's environment, which the ranks inherit.
+
+    Args:
+        arguments: The command's options.
+
+    Returns:
+        The job, for `run` or `dry_run`.
+
+    Raises:
+        ArgumentError: If the config, the mesh or the data is bad.
+        Error: If --safe finds no way for the ranks to communicate.
+    """
+    merged = merge_config(arguments)
+    config = resolve_config(merged)
+    os.environ.update(config.variables)  # This must come before CUDA starts, and reads which GPUs it may see.
+    plan = make_plan(merged, choose_placement(arguments, merged, config))
+    _divide_cores(plan.placement)
+    if applied := environment.apply_preset(*config.presets):
+        merged.notes.append(f"env.preset sets {' '.join(f'{name}={value}' for name, value, _ in applied)}")
+    if arguments.low_memory:
+        plan = apply_low_memory(merged, plan)
+    for note in dict.fromkeys(merged.notes):
+        _print_on_rank_0(f"note: {note}")
+    if arguments.safe:
+        from .safe import apply_safe_mode  # Here, since only --safe needs the doctor.
+
+        plan = apply_safe_mode(merged, plan, _print_on_rank_0)
+    return make_job(plan, low_memory=arguments.low_memory, safe=arguments.safe)
+
+
+def _divide_cores(placement: Placement) -> None:
+    """Ranks that each start a thread on every core slow one another down."""
+    if placement.launched or placement.ranks == 1 or "OMP_NUM_THREADS" in os.environ:
+        return
+    threads = str(max(1, len(os.sched_getaffinity(0)) // placement.ranks))
+    os.environ["OMP_NUM_THREADS"] = threads
+    os.environ.setdefault("MKL_NUM_THREADS", threads)
 
 
 def _summary(job: TrainingJob) -> str:
-    place, config = job.plan.place, job.plan.config
-    where = "the CPU" if place.device == "cpu" else "one shared GPU" if place.share_gpu else "GPUs"
+    placement = job.plan.placement
+    config = job.plan.config
+    if placement.device == "cpu":
+        where = "the CPU"
+    elif placement.share_gpu:
+        where = "one shared GPU"
+    else:
+        where = "GPUs"
     mesh = " x ".join(f"{axis} {size}" for axis, size in job.plan.mesh.items())
     return (
-        f"mesh: {mesh} = {place.ranks} rank(s) on {where}, stage {config.distributed.stage}, "
-        f"{config.distributed.model_dtype}\nbatch: {job.plan.batch}, of {config.data.seq_len} tokens; {job.steps} steps"
+        f"mesh: {mesh} = {placement.ranks} rank(s) on {where}, "
+        f"stage {config.distributed.stage}, {config.distributed.model_dtype}\n"
+        f"batch: {job.plan.batch}, of {config.data.seq_len} tokens; {job.steps} steps"
     )
 
 
 def dry_run(job: TrainingJob) -> dict[str, Any]:
-    from .estimate import estimate
+    """Print the resolved config, the mesh, the batch and the memory that a rank needs.
 
-    whole, trained, needs = estimate(job)
-    config, parts = job.plan.config.shown(), ", ".join(f"{name} {spell_bytes(count)}" for name, count in needs.items())
-    _say(yaml.safe_dump(config, sort_keys=False) + "\n" + _summary(job))
-    _say(f"model: {whole:,} parameters, of which {trained:,} train")
-    _say(f"estimated memory a rank: {spell_bytes(sum(needs.values()))} ({parts})")
-    sizes = {"parameters": whole, "trained_parameters": trained, "estimated_bytes": needs}
-    return {"config": config, "mesh": job.plan.mesh, "batch": job.plan.batch._asdict(), "steps": job.steps, **sizes}
+    Args:
+        job: What `prepare` has returned.
+
+    Returns:
+        The same, for `--json`.
+
+    Raises:
+        ArgumentError: If the model cannot be built or split.
+    """
+    from .estimate import estimate_memory  # Here, since it loads torch.
+
+    estimate = estimate_memory(job)
+    config = job.plan.config.redacted()
+    parts = ", ".join(f"{name} {spell_bytes(size)}" for name, size in estimate.estimated_bytes.items())
+    _print_on_rank_0(yaml.safe_dump(config, sort_keys=False) + "\n" + _summary(job))
+    _print_on_rank_0(f"model: {estimate.parameters:,} parameters, of which {estimate.trained_parameters:,} train")
+    _print_on_rank_0(f"estimated memory a rank: {spell_bytes(sum(estimate.estimated_bytes.values()))} ({parts})")
+    layout = {"config": config, "mesh": job.plan.mesh, "batch": job.plan.batch._asdict(), "steps": job.steps}
+    return layout | estimate._asdict()
 
 
 def run(job: TrainingJob) -> dict[str, Any]:
-    place = job.plan.place
-    _say(_summary(job))
-    if place.ranks == 1 and not place.launched:  # this process will do
+    """Train: as a rank of a launcher's job, as the only rank, or in ranks that this process spawns.
+
+    Args:
+        job: What `prepare` has returned.
+
+    Returns:
+        The result of `loop.train`, on this rank or else on rank 0.
+
+    Raises:
+        Error: Whatever ended the first rank to fail.
+    """
+    placement = job.plan.placement
+    _print_on_rank_0(_summary(job))
+    if placement.launched:
+        return start_or_join(placement, _run_rank, job)
+    if placement.ranks == 1:
         os.environ.update(environment.on_loopback())
-        place = dataclasses.replace(place, launched=True)
-    with nullcontext() if place.launched else _passing_on_signals():
-        return start_or_join(place, _be_rank, job)
+        return start_or_join(dataclasses.replace(placement, launched=True), _run_rank, job)
+    with _forwarding_signals():
+        return start_or_join(placement, _run_rank, job)
 
 
-def _be_rank(comm: Communicator, job: TrainingJob) -> dict[str, Any]:
-    if "cluster" in job.plan.config.presets:  # spawned ranks have inherited one cache
+def _run_rank(comm: Communicator, job: TrainingJob) -> dict[str, Any]:
+    if "cluster" in job.plan.config.presets:  # Spawned ranks have all inherited the same cache folder.
         os.environ["TRITON_CACHE_DIR"] = os.path.join(os.environ["TRITON_CACHE_DIR"], f"rank-{comm.rank}")
     with Preemption(comm) as preemption:
-        from .loop import train  # torch takes seconds to load, in which a warning may come
+        from .loop import train  # torch takes seconds to load, and a signal must be caught during those too.
 
         return train(comm, job, preemption)
 
 
 @contextmanager
-def _passing_on_signals() -> Iterator[None]:
-    def pass_on(number: int, _: object) -> None:
-        if not (ranks := multiprocessing.active_children()):
+def _forwarding_signals() -> Iterator[None]:
+    """Pass SIGUSR2 and SIGTERM on to the spawned ranks, so that they save and stop."""
+
+    def forward(number: int, _: object) -> None:
+        ranks = multiprocessing.active_children()
+        if not ranks:
             raise SystemExit(128 + number)
         for rank in ranks:
             with suppress(ProcessLookupError):
                 os.kill(rank.pid, number)  # type: ignore[arg-type]
 
-    before = {number: signal.signal(number, pass_on) for number in (signal.SIGUSR2, signal.SIGTERM)}
+    previous_handlers = {number: signal.signal(number, forward) for number in (signal.SIGUSR2, signal.SIGTERM)}
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

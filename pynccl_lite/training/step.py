@@ -1,4 +1,4 @@
-"""One update of the weights, and the learning rate of each."""
+"""One update of the weights, and its learning rate."""
 
 import math
 import random
@@ -14,98 +14,159 @@ from torch import Tensor, nn
 from ..comm import Mesh, reduce_metrics
 from ..errors import ArgumentError
 from ..parallel.sharding import capture_step, clip_grad_norm_, no_sync
-from .config.schema import Config, Optimizer
-from .data.batches import IGNORED, Share
+from .config.schema import OptimizerConfig, RunConfig
+from .data.batches import IGNORE_INDEX, RankBatch
 
 
-def learning_rate(optimizer: Optimizer, step: int, steps: int) -> float:
-    """Of a step that counts from 1. The first after the warm-up has the full rate."""
-    if step <= optimizer.warmup_steps:
-        return optimizer.lr * step / optimizer.warmup_steps
-    done = min(
-        1, (step - 1 - optimizer.warmup_steps) / max(1, (optimizer.decay_steps or steps) - optimizer.warmup_steps)
-    )
-    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optimizer.schedule]
-    return optimizer.lr * (optimizer.min_lr_ratio + (1 - optimizer.min_lr_ratio) * left)
+def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
+    """Work out a step's learning rate. The first step after the warm-up has the full rate.
+
+    Args:
+        config: The rate and its schedule.
+        step: The step, counted from 1.
+        steps: How many steps the run has. The decay ends there, unless the config says otherwise.
+
+    Returns:
+        The rate.
+    """
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    decay_length = max(1, (config.decay_steps or steps) - config.warmup_steps)
+    progress = min(1, (step - 1 - config.warmup_steps) / decay_length)
+    factor = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.schedule]
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * factor)
 
 
-class Stepper:
-    def __init__(self, config: Config, model: nn.Module, mesh: Mesh, vocabulary: int) -> None:
-        self._config, self.model, self._mesh, self._vocabulary = config, model, mesh, vocabulary
+def _make_optimizer(name: str, model: nn.Module) -> torch.optim.Optimizer:
+    """The first group has the matrices, which get weight decay, and the second the biases and norms."""
+    trained = [x for x in model.parameters() if x.requires_grad]
+    groups = [{"params": [x for x in trained if x.ndim >= 2]}, {"params": [x for x in trained if x.ndim < 2]}]
+    if name == "sgd":
+        return torch.optim.SGD(groups)
+    if name == "adam":
+        return torch.optim.Adam(groups, fused=True)
+    return torch.optim.AdamW(groups, fused=True)
+
+
+class StepRunner:
+    """Makes the training steps and the evaluations of one model, and owns its optimizer.
+
+    Args:
+        config: The run's config.
+        model: The model, after `parallelize`.
+        mesh: The ranks.
+        vocab_size: How many logits the model must give for each token, at least.
+
+    Attributes:
+        model: The model.
+        optimizer: Its optimizer.
+        scaler: The loss scaler, which is enabled only with fp16.
+    """
+
+    def __init__(self, config: RunConfig, model: nn.Module, mesh: Mesh, vocab_size: int) -> None:
+        self._config = config
+        self._mesh = mesh
+        self._vocab_size = vocab_size
         self._device = torch.device(mesh.comm.device)
-        self._options = {"use_cache": False} if config.model.kind == "hugging_face" else {}
-        trained = [x for x in model.parameters() if x.requires_grad]
-        groups = [{"params": [x for x in trained if (x.ndim >= 2) == decays]} for decays in (True, False)]
-        if (name := config.optimizer.name) == "sgd":
-            self.optimizer: torch.optim.Optimizer = torch.optim.SGD(groups)
-        else:
-            self.optimizer = (torch.optim.AdamW if name == "adamw" else torch.optim.Adam)(groups, fused=True)
-        half = "fp16" in (config.distributed.model_dtype, config.distributed.reduce_dtype)
-        self.scaler = torch.amp.GradScaler(self._device.type, enabled=half)
-        self._run = capture_step(self._update, model, self.optimizer) if config.distributed.cuda_graph else self._update
+        self._forward_kwargs = {"use_cache": False} if config.model.kind == "hugging_face" else {}
+        self.model = model
+        self.optimizer = _make_optimizer(config.optimizer.name, model)
+        uses_fp16 = "fp16" in (config.distributed.model_dtype, config.distributed.reduce_dtype)
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=uses_fp16)
+        self._run_update = (
+            capture_step(self._update, model, self.optimizer) if config.distributed.cuda_graph else self._update
+        )
 
-    def _prepare(self, step: int, lr: float) -> None:
-        """The random state follows from the step, and the options from the config, whatever a checkpoint had."""
+    def train_step(self, batch: RankBatch, step: int, lr: float) -> list[float]:
+        """Update the weights once. This is a collective.
+
+        Args:
+            batch: This rank's part of the global batch.
+            step: The step, counted from 1, which seeds the random numbers.
+            lr: Its learning rate.
+
+        Returns:
+            This rank's loss and the norm of the gradients. The ranks' mean loss is the mean over all target tokens.
+
+        Raises:
+            ArgumentError: If the model returns no logits of the right shape.
+        """
+        self._seed(step)
+        self._set_hyperparameters(lr)
+        inputs, targets = self._to_device(batch)
+        # The ranks' gradients are averaged, so this makes their sums of losses a mean over all tokens.
+        loss_weight = torch.tensor(self._mesh.dp_size / batch.tokens, device=self._device)
+        result = self._run_update(inputs, targets, loss_weight)
+        self._mesh.comm.synchronize()  # This wait has a deadline, which the one in `tolist` has not.
+        return result.tolist()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[RankBatch]) -> tuple[float, int]:
+        """Compute the loss in evaluation mode. This is a collective.
+
+        Args:
+            batches: This rank's part of each batch, as one micro-batch.
+
+        Returns:
+            The mean loss of a target token, and how many of those there were, on all ranks together.
+
+        Raises:
+            ArgumentError: If the model returns no logits of the right shape.
+        """
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        tokens = 0
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            for batch in batches:
+                inputs, targets = self._to_device(batch)
+                total += self._summed_loss(inputs[0], targets[0])
+                tokens += batch.tokens
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        return reduce_metrics(total, self._mesh.comm) * self._mesh.dp_size / tokens, tokens
+
+    def _seed(self, step: int) -> None:
+        """The random state follows from the step, so a checkpoint need not store it."""
         seed = zlib.crc32(repr((self._config.training.seed, step, self._mesh.dp_rank)).encode())
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
             torch.cuda.default_generators[self._device.index].manual_seed(seed)
-        own = self._config.optimizer
-        options = {"momentum": own.momentum} if own.name == "sgd" else {"betas": own.betas, "eps": own.eps}
-        for group, decay in zip(self.optimizer.param_groups, (own.weight_decay, 0.0), strict=True):
-            group.update(options, lr=lr, weight_decay=decay)
 
-    def _tensors(self, share: Share) -> list[Tensor]:
-        return [torch.from_numpy(ids).to(self._device, torch.long) for ids in (share.inputs, share.targets)]
+    def _set_hyperparameters(self, lr: float) -> None:
+        """They come from the config, whatever a checkpoint had."""
+        config = self._config.optimizer
+        options = {"momentum": config.momentum} if config.name == "sgd" else {"betas": config.betas, "eps": config.eps}
+        for group, weight_decay in zip(self.optimizer.param_groups, (config.weight_decay, 0.0), strict=True):
+            group.update(options, lr=lr, weight_decay=weight_decay)
+
+    def _to_device(self, batch: RankBatch) -> list[Tensor]:
+        return [torch.from_numpy(ids).to(self._device, torch.long) for ids in (batch.inputs, batch.targets)]
 
     def _summed_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        output = self.model(inputs, **self._options)
+        output = self.model(inputs, **self._forward_kwargs)
         logits: Any = getattr(output, "logits", output)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs.shape or logits.shape[-1] < self._vocabulary:
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs.shape or logits.shape[-1] < self._vocab_size:
             got = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise ArgumentError(f"the model returned {got}, expected logits of {(*inputs.shape, self._vocabulary)}")
+            raise ArgumentError(f"the model returned {got}, expected logits of {(*inputs.shape, self._vocab_size)}")
         logits = logits.flatten(0, 1).float()
-        return nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        return nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
 
-    def _update(self, inputs: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+    def _update(self, inputs: Tensor, targets: Tensor, loss_weight: Tensor) -> Tensor:
+        """The part of a step that a CUDA graph can hold."""
         self.optimizer.zero_grad()
-        total = torch.zeros_like(weight)
+        total = torch.zeros_like(loss_weight)
         for index in range(len(inputs)):
-            with no_sync(self.model) if index < len(inputs) - 1 else nullcontext():
-                loss = self._summed_loss(inputs[index], targets[index]) * weight
+            is_last = index == len(inputs) - 1
+            with nullcontext() if is_last else no_sync(self.model):
+                loss = self._summed_loss(inputs[index], targets[index]) * loss_weight
                 self.scaler.scale(loss).backward()
             total += loss.detach()
         self.scaler.unscale_(self.optimizer)
-        norm = clip_grad_norm_(self.model, self._config.training.max_grad_norm or math.inf)
+        grad_norm = clip_grad_norm_(self.model, self._config.training.max_grad_norm or math.inf)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return torch.stack([total, norm.to(total)])
-
-    def train(self, share: Share, step: int, lr: float) -> list[float]:
-        """The loss, of which the mean over the ranks is that of a token, and the gradients' norm."""
-        self._prepare(step, lr)
-        inputs, targets = self._tensors(share)
-        weight = torch.tensor(
-            self._mesh.dp_size / share.tokens, device=self._device
-        )  # the ranks' gradients are averaged
-        result = self._run(inputs, targets, weight)
-        self._mesh.comm.synchronize()  # under a deadline, which a copy has not
-        return result.tolist()
-
-    @torch.no_grad()
-    def evaluate(self, shares: Iterable[Share]) -> tuple[float, int]:
-        """The loss of a token, and how many there were."""
-        total, tokens = torch.zeros((), dtype=torch.float64, device=self._device), 0
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        try:
-            for share in shares:
-                inputs, targets = self._tensors(share)
-                total += self._summed_loss(inputs[0], targets[0])
-                tokens += share.tokens
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-        return reduce_metrics(total, self._mesh.comm) * self._mesh.dp_size / tokens, tokens
+        return torch.stack([total, grad_norm.to(total)])

@@ -11,9 +11,9 @@ from torch import nn
 import pynccl_lite as pl
 from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.training import loop
-from pynccl_lite.training.config.plan import plan_of, with_low_memory
-from pynccl_lite.training.config.request import Request, draft_of
-from pynccl_lite.training.job import job_of
+from pynccl_lite.training.config.arguments import TrainArguments, merge_config
+from pynccl_lite.training.config.plan import apply_low_memory, make_plan
+from pynccl_lite.training.job import make_job
 
 from ..programs import ROOT
 
@@ -35,10 +35,10 @@ def write_config(folder, **sections):
 
 
 def job_for(comm, folder, name="run", flags=None, **sections):
-    request = Request(write_config(folder, **sections), output_dir=folder / name, **flags or {})
-    draft, device = draft_of(request), torch.device(comm.device).type
-    plan = plan_of(draft, Placement(comm.world_size, device, False, 60, launched=True))
-    return job_of(with_low_memory(draft, plan) if request.low_memory else plan, low_memory=request.low_memory)
+    arguments = TrainArguments(write_config(folder, **sections), output_dir=folder / name, **flags or {})
+    merged, device = merge_config(arguments), torch.device(comm.device).type
+    plan = make_plan(merged, Placement(comm.world_size, device, False, 60, launched=True))
+    return make_job(apply_low_memory(merged, plan) if arguments.low_memory else plan, low_memory=arguments.low_memory)
 
 
 class StopAfter:

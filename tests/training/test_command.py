@@ -11,9 +11,9 @@ import pytest
 
 import pynccl_lite as pl
 from pynccl_lite.cluster.launch.placement import Placement
-from pynccl_lite.training.config.plan import plan_of
-from pynccl_lite.training.config.request import Request, draft_of
-from pynccl_lite.training.job import job_of
+from pynccl_lite.training.config.arguments import TrainArguments, merge_config
+from pynccl_lite.training.config.plan import make_plan
+from pynccl_lite.training.job import make_job
 from pynccl_lite.training.start import dry_run
 
 from ..jobs import ON_EACH_DEVICE, until
@@ -93,8 +93,10 @@ def test_a_dry_run_starts_and_writes_nothing(tmp_path):
 
 
 def test_a_dry_run_refuses_a_model_that_cannot_be_split(tmp_path):
-    draft = draft_of(Request(write_config(tmp_path, distributed={"tp_size": 4})))
-    pytest.raises(pl.ArgumentError, dry_run, job_of(plan_of(draft, Placement(4, "cpu", False, 60)))).match("2 heads")
+    merged = merge_config(TrainArguments(write_config(tmp_path, distributed={"tp_size": 4})))
+    pytest.raises(pl.ArgumentError, dry_run, make_job(make_plan(merged, Placement(4, "cpu", False, 60)))).match(
+        "2 heads"
+    )
 
 
 def test_refusals_come_before_any_rank_and_before_torch(tmp_path):

@@ -7,10 +7,10 @@ import yaml
 
 import pynccl_lite as pl
 from pynccl_lite.cluster.launch.placement import Placement
-from pynccl_lite.training.config.plan import plan_of, with_low_memory
-from pynccl_lite.training.config.request import Request, config_of, draft_of
-from pynccl_lite.training.config.schema import Optimizer
-from pynccl_lite.training.job import job_of
+from pynccl_lite.training.config.arguments import TrainArguments, merge_config, resolve_config
+from pynccl_lite.training.config.plan import apply_low_memory, make_plan
+from pynccl_lite.training.config.schema import OptimizerConfig
+from pynccl_lite.training.job import make_job
 from pynccl_lite.training.step import learning_rate
 
 LEAST = "data: a.txt\ntraining: {steps: 5}\n"
@@ -33,40 +33,40 @@ distributed:
 
 
 @pytest.fixture
-def drafted(tmp_path):
+def merge(tmp_path):
     (tmp_path / "a.txt").write_text("x" * 1000)
 
-    def drafted(content=LEAST, **flags):
+    def merge(content=LEAST, **flags):
         for name, text in {"config": content, **flags}.items():
             if name.endswith("config"):
                 text = json.dumps(text, indent="\t") if isinstance(text, dict) else text
                 flags[name] = tmp_path / name
                 flags[name].write_bytes(text if isinstance(text, bytes) else text.encode())
-        return draft_of(Request(**flags))
+        return merge_config(TrainArguments(**flags))
 
-    return drafted
-
-
-def planned(draft, ranks=1):
-    return plan_of(draft, Placement(ranks, "cpu", False, 60))
+    return merge
 
 
-def values(draft, *names):
-    shown = config_of(draft).shown()
+def planned(merged, ranks=1):
+    return make_plan(merged, Placement(ranks, "cpu", False, 60))
+
+
+def values(merged, *names):
+    shown = resolve_config(merged).redacted()
     return [shown[section][key] for section, key in (name.split(".") for name in names)]
 
 
-def test_configs_as_people_save_them(drafted):
-    expected = config_of(drafted(FULL))
+def test_configs_as_people_save_them(merge):
+    expected = resolve_config(merge(FULL))
     assert (expected.optimizer.lr, expected.training.steps, expected.distributed.stage) == (0.0001, 1000, 0)
     assert expected.model.kwargs == {"dropout": 0.1, "layers": 10}
     forms = [FULL.replace("\n", "\r\n").encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-be")]
-    forms += [FULL.replace("\n", "  \n\n"), f"---\n{FULL}checkpoint:\nenv:\n", expected.shown()]
+    forms += [FULL.replace("\n", "  \n\n"), f"---\n{FULL}checkpoint:\nenv:\n", expected.redacted()]
     changes = {"bf16": "torch.BFloat16", "no_shard": "NO-SHARD", "linear": "Linear", "true": "Yes", "1_000": "1E3"}
     forms += [FULL.replace(*change) for change in (*changes.items(), ("1e-4", "'0.0001'"), ("[a.txt]", "./*.txt"))]
     forms += [FULL.replace("  lr: 1e-4", "  <<: &a {lr: 1e-4}")]
     for form in forms:
-        assert config_of(drafted(form)).shown() == expected.shown(), form
+        assert resolve_config(merge(form)).redacted() == expected.redacted(), form
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
@@ -118,23 +118,23 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
     ],
     ids=itertools.count(),
 )
-def test_bad_configs(drafted, content, match):
+def test_bad_configs(merge, content, match):
     began = time.process_time()
     with pytest.raises(pl.ArgumentError, match=match):
-        planned(drafted(content), 4)
+        planned(merge(content), 4)
     assert time.process_time() - began < 5
 
 
-def test_a_name_that_may_be_two_files_is_refused(drafted, tmp_path, monkeypatch):
+def test_a_name_that_may_be_two_files_is_refused(merge, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     (tmp_path / "here/b.txt").touch()
-    assert config_of(drafted(LEAST.replace("a.txt", "[a.txt, b.txt]"))).data.train == [
+    assert resolve_config(merge(LEAST.replace("a.txt", "[a.txt, b.txt]"))).data.train == [
         f"{tmp_path}/a.txt",
         f"{tmp_path}/here/b.txt",
     ]
     (tmp_path / "here/a.txt").touch()
-    pytest.raises(pl.ArgumentError, config_of, drafted()).match("may be .* or .*here/a.txt")
+    pytest.raises(pl.ArgumentError, resolve_config, merge()).match("may be .* or .*here/a.txt")
 
 
 @pytest.mark.parametrize(
@@ -148,70 +148,70 @@ def test_a_name_that_may_be_two_files_is_refused(drafted, tmp_path, monkeypatch)
         ({"global_batch_size": 16, "micro_batch_size": 4}, 3, (16, 3, 2, 3)),
     ],
 )
-def test_batches(drafted, keys, ranks, batch):
-    assert planned(drafted({"data": "a.txt", "training": {"steps": 1} | keys}), ranks).batch == batch
+def test_batches(merge, keys, ranks, batch):
+    assert planned(merge({"data": "a.txt", "training": {"steps": 1} | keys}), ranks).batch == batch
 
 
-def test_epochs_become_steps(drafted):
+def test_epochs_become_steps(merge):
     content = {"data": {"train": "a.txt", "seq_len": 10}, "training": {"epochs": 2.5, "global_batch_size": 8}}
-    assert job_of(planned(drafted(content))).steps == 32  # 100 rows
+    assert make_job(planned(merge(content))).steps == 32  # 100 rows
 
 
 def test_schedules():
     def rates(**keys):
-        return [round(learning_rate(Optimizer(lr=8, warmup_steps=2, **keys), step, 6), 2) for step in range(1, 7)]
+        return [round(learning_rate(OptimizerConfig(lr=8, warmup_steps=2, **keys), step, 6), 2) for step in range(1, 7)]
 
     assert rates(min_lr_ratio=0) == [4, 8, 8, 6.83, 4, 1.17]
     assert rates(schedule="linear", decay_steps=4, min_lr_ratio=0.5) == [4, 8, 8, 6, 4, 4]
     assert rates(schedule="constant") == [4, 8, 8, 8, 8, 8]
 
 
-def test_flags_win_and_say_so(drafted):
-    draft = drafted(FULL, strategy="Zero1", settings=("optimizer.lr=2e-4", "training.epochs=1", "env.HF_TOKEN=abc"))
-    assert values(draft, "distributed.stage", "optimizer.lr", "training.steps", "env.HF_TOKEN") == [
+def test_flags_win_and_say_so(merge):
+    merged = merge(FULL, strategy="Zero1", settings=("optimizer.lr=2e-4", "training.epochs=1", "env.HF_TOKEN=abc"))
+    assert values(merged, "distributed.stage", "optimizer.lr", "training.steps", "env.HF_TOKEN") == [
         1,
         2e-4,
         None,
         "(hidden)",
     ]
-    assert "--strategy zero1 sets distributed.stage to 1, where" in draft.notes[0]
-    assert draft.notes[0].endswith("config:13 has fsdp_type: no_shard") and len(draft.notes) == 3
-    pytest.raises(pl.ArgumentError, config_of, drafted(settings=("optimizer.rl=1",))).match("^--set: optimizer.rl")
-    pytest.raises(pl.ArgumentError, drafted, strategy="zero4").match("expected one of ddp, zero1")
+    assert "--strategy zero1 sets distributed.stage to 1, where" in merged.notes[0]
+    assert merged.notes[0].endswith("config:13 has fsdp_type: no_shard") and len(merged.notes) == 3
+    pytest.raises(pl.ArgumentError, resolve_config, merge(settings=("optimizer.rl=1",))).match("^--set: optimizer.rl")
+    pytest.raises(pl.ArgumentError, merge, strategy="zero4").match("expected one of ddp, zero1")
 
 
-def test_secrets_are_not_shown(drafted):
-    config = config_of(drafted(LEAST + "model: {kwargs: {token: s3cret, width: 8}}\nenv: {WANDB_API_KEY: s3cret}"))
-    assert "s3cret" not in str(config.shown()) and config.shown()["model"]["kwargs"]["width"] == 8
+def test_secrets_are_not_shown(merge):
+    config = resolve_config(merge(LEAST + "model: {kwargs: {token: s3cret, width: 8}}\nenv: {WANDB_API_KEY: s3cret}"))
+    assert "s3cret" not in str(config.redacted()) and config.redacted()["model"]["kwargs"]["width"] == 8
     assert config.model.kwargs["token"] == config.variables["WANDB_API_KEY"] == "s3cret"
 
 
-def test_keys_that_do_nothing_here_are_named(drafted):
-    draft = drafted(FULL + "  prefetch: post\n  cuda_graph: true\n  compile_cache_size_limit: 3")
-    planned(draft)
-    assert draft.notes == [
+def test_keys_that_do_nothing_here_are_named(merge):
+    merged = merge(FULL + "  prefetch: post\n  cuda_graph: true\n  compile_cache_size_limit: 3")
+    planned(merged)
+    assert merged.notes == [
         f"distributed.{each}"
         for each in ("cuda_graph has no effect on the CPU", "prefetch has no effect below stage 3")
     ]
 
 
-def test_where_deepspeed_is_silent_its_defaults_yield_to_the_config(drafted):
+def test_where_deepspeed_is_silent_its_defaults_yield_to_the_config(merge):
     silent, names = (
         {"optimizer": {"type": "AdamW"}, "fp16": {"enabled": False}},
         ("optimizer.schedule", "distributed.model_dtype"),
     )
-    assert values(drafted(deepspeed_config=silent), "distributed.stage", *names) == [0, "constant", "fp32"]
+    assert values(merge(deepspeed_config=silent), "distributed.stage", *names) == [0, "constant", "fp32"]
     full = FULL.replace("no_shard", "full_shard")
-    assert values(drafted(full, deepspeed_config=silent), "distributed.stage", *names) == [3, "linear", "bf16"]
-    assert values(drafted(full.replace("bf16", "fp16"), deepspeed_config=silent), names[1]) == ["fp32"]
+    assert values(merge(full, deepspeed_config=silent), "distributed.stage", *names) == [3, "linear", "bf16"]
+    assert values(merge(full.replace("bf16", "fp16"), deepspeed_config=silent), names[1]) == ["fp32"]
 
 
-def test_low_memory_says_what_it_changes(drafted):
-    draft = drafted(LEAST + "distributed: {selective_activation_checkpointing: true}")
-    plan = with_low_memory(draft, planned(draft, 2))
-    chosen = plan.config.distributed
-    assert (plan.batch, chosen.model_dtype, chosen.activation_checkpointing) == ((32, 2, 16, 1), "bf16", True)
-    (note,) = draft.notes
+def test_low_memory_says_what_it_changes(merge):
+    merged = merge(LEAST + "distributed: {selective_activation_checkpointing: true}")
+    plan = apply_low_memory(merged, planned(merged, 2))
+    distributed = plan.config.distributed
+    assert (plan.batch, distributed.model_dtype, distributed.activation_checkpointing) == ((32, 2, 16, 1), "bf16", True)
+    (note,) = merged.notes
     for change in (
         "micro_batch_size from 16 to 1",
         "steps from 1 to 16",
@@ -221,11 +221,12 @@ def test_low_memory_says_what_it_changes(drafted):
         assert change in note
 
 
-def test_low_memory_takes_fp16_on_an_old_gpu(drafted, monkeypatch):
+def test_low_memory_takes_fp16_on_an_old_gpu(merge, monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (7, 0))
-    draft = drafted()
+    merged = merge()
     assert (
-        with_low_memory(draft, plan_of(draft, Placement(1, "cuda", False, 60))).config.distributed.model_dtype == "fp16"
+        apply_low_memory(merged, make_plan(merged, Placement(1, "cuda", False, 60))).config.distributed.model_dtype
+        == "fp16"
     )
 
 
@@ -253,15 +254,15 @@ def accelerate(**keys):
         ({"reshard_after_forward": "SHARD_GRAD_OP", "auto_wrap_policy": "NO_WRAP"}, [3, False, "pre", [], False]),
     ],
 )
-def test_accelerate_with_fsdp(drafted, fsdp, expected):
+def test_accelerate_with_fsdp(merge, fsdp, expected):
     section = {
         f"fsdp_{key}": value for key, value in (fsdp | {"use_orig_params": True, "offload_params": False}).items()
     }
-    draft = drafted(accelerate_config=accelerate(fsdp_config=section, mixed_precision="bf16", gpu_ids="2,3"))
+    merged = merge(accelerate_config=accelerate(fsdp_config=section, mixed_precision="bf16", gpu_ids="2,3"))
     keys = "stage", "reshard_after_forward", "prefetch", "units", "activation_checkpointing", "model_dtype"
-    assert values(draft, *(f"distributed.{key}" for key in keys)) == [*expected, "bf16"]
-    assert config_of(draft).ranks == 4 and config_of(draft).variables == {"CUDA_VISIBLE_DEVICES": "2,3"}
-    assert "no effect here: fsdp_config." in draft.notes[-1] and "fsdp_use_orig_params" in draft.notes[-1]
+    assert values(merged, *(f"distributed.{key}" for key in keys)) == [*expected, "bf16"]
+    assert resolve_config(merged).ranks == 4 and resolve_config(merged).variables == {"CUDA_VISIBLE_DEVICES": "2,3"}
+    assert "no effect here: fsdp_config." in merged.notes[-1] and "fsdp_use_orig_params" in merged.notes[-1]
 
 
 DEEPSPEED = {
@@ -284,17 +285,17 @@ DEEPSPEED = {
 }
 
 
-def test_deepspeed(drafted):
-    draft = drafted(FULL, deepspeed_config=DEEPSPEED, strategy="deepspeed")
+def test_deepspeed(merge):
+    merged = merge(FULL, deepspeed_config=DEEPSPEED, strategy="deepspeed")
     names = "distributed.stage", "optimizer.lr", "optimizer.betas", "optimizer.warmup_steps", "training.max_grad_norm"
-    assert values(draft, *names, "optimizer.name") == [1, 1e-4, [0.8, 0.9], 7, 0.5, "adamw"]
-    assert planned(draft, 2).batch == (30, 2, 5, 3) and "zero_optimization.reduce_bucket_size" in draft.notes[-1]
-    wrong = drafted(deepspeed_config=DEEPSPEED | {"train_batch_size": 32})
+    assert values(merged, *names, "optimizer.name") == [1, 1e-4, [0.8, 0.9], 7, 0.5, "adamw"]
+    assert planned(merged, 2).batch == (30, 2, 5, 3) and "zero_optimization.reduce_bucket_size" in merged.notes[-1]
+    wrong = merge(deepspeed_config=DEEPSPEED | {"train_batch_size": 32})
     pytest.raises(pl.ArgumentError, planned, wrong, 2).match(r"deepspeed_config:\d+: .* is 32, .* = 2 x 5 x 3 = 30")
     pointing = accelerate(distributed_type="DEEPSPEED", deepspeed_config={"deepspeed_config_file": "deepspeed_config"})
-    assert values(drafted(accelerate_config=pointing, strategy="deepspeed"), "distributed.stage") == [1]
+    assert values(merge(accelerate_config=pointing, strategy="deepspeed"), "distributed.stage") == [1]
     auto = {"zero_optimization": {"stage": "auto"}}
-    assert values(drafted(FULL, deepspeed_config=auto, strategy="deepspeed"), "distributed.stage") == [2]
+    assert values(merge(FULL, deepspeed_config=auto, strategy="deepspeed"), "distributed.stage") == [2]
 
 
 @pytest.mark.parametrize(
@@ -327,6 +328,6 @@ def test_deepspeed(drafted):
         ("accelerate", {"parallelism_config": {"parallelism_config_cp_size": 2}}, "cp_size is 2"),
     ],
 )
-def test_what_cannot_be_honoured_is_named(drafted, flag, content, match):
+def test_what_cannot_be_honoured_is_named(merge, flag, content, match):
     with pytest.raises(pl.ArgumentError, match=match):
-        config_of(drafted(**{f"{flag}_config": content}))
+        resolve_config(merge(**{f"{flag}_config": content}))

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pynccl_lite as pl
-from pynccl_lite.training.config.plan import Batch
-from pynccl_lite.training.config.schema import Data
-from pynccl_lite.training.data.batches import Position, Source
-from pynccl_lite.training.data.reader import ahead
+from pynccl_lite.training.config.plan import BatchLayout
+from pynccl_lite.training.config.schema import DataConfig
+from pynccl_lite.training.data.batches import DataPosition, TokenDataset
+from pynccl_lite.training.data.prefetch import prefetch
 from pynccl_lite.training.data.tokenizer import Tokenizer
 
 TEXT = "".join(f"Zeile {n}: größer 𝄞\n" + "\n" * (n % 7 == 0) for n in range(4000)) + "end"
@@ -24,13 +24,13 @@ RECORDS = [{"text": "größer\nals"}, {"prompt": "2+2=", "completion": "4"}, {"t
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
 
-def source(*paths, **keys):
-    return Source(Data(train=list(map(str, paths)), eval=list(map(str, paths)), **keys), Tokenizer())
+def dataset(*paths, **keys):
+    return TokenDataset(DataConfig(train=list(map(str, paths)), eval=list(map(str, paths)), **keys), Tokenizer())
 
 
 def rows(path, content, **keys):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(bytes(row.ids.tolist()), row.masked) for row in source(path, **keys).once([str(path)])]
+    return [(bytes(row.ids.tolist()), row.masked) for row in dataset(path, **keys).single_pass([str(path)])]
 
 
 def test_packed_text_has_each_byte_as_a_target_once(tmp_path):
@@ -41,9 +41,13 @@ def test_packed_text_has_each_byte_as_a_target_once(tmp_path):
 
 def test_records_are_packed_and_prompts_masked(tmp_path):
     assert rows(tmp_path / "a.jsonl", LINES) == [(b"2+2=4\0", 4), ("größer\nals\0z\0".encode(), 0)]
-    share = next(source(tmp_path / "a.jsonl", shuffle_window=0).training(Position(), Batch(1, 1, 1, 1), 0, True))
-    assert share.inputs.tolist() == [[[*b"2+2=4"] + [0] * 11]]
-    assert share.targets.tolist() == [[[-100] * 3 + [ord("4"), 0] + [-100] * 11]] and share.tokens == 2
+    part = next(
+        dataset(tmp_path / "a.jsonl", shuffle_window=0).training_batches(
+            DataPosition(), BatchLayout(1, 1, 1, 1), 0, True
+        )
+    )
+    assert part.inputs.tolist() == [[[*b"2+2=4"] + [0] * 11]]
+    assert part.targets.tolist() == [[[-100] * 3 + [ord("4"), 0] + [-100] * 11]] and part.tokens == 2
     other = '{"q": "abcdefgh", "a": "ijklmnop"}'
     assert rows(tmp_path / "a.jsonl", other, prompt_key="q", completion_key="a", seq_len=8, truncate=True) == [
         (b"efghijklm", 4)
@@ -58,8 +62,8 @@ def test_a_tokenizer_that_puts_a_space_first_does_so_only_at_the_start(tmp_path)
     encoder.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     (tmp_path / "a.txt").write_text(text := "ab b\n" * 20_000 + "a")
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "b\na", "completion": "bb"}))
-    data = Source(Data(train=["unused"], seq_len=200_000), Tokenizer(6, encoder=encoder))
-    (packed,), (example,) = (data.once([str(tmp_path / name)]) for name in ("a.txt", "a.jsonl"))
+    data = TokenDataset(DataConfig(train=["unused"], seq_len=200_000), Tokenizer(6, encoder=encoder))
+    (packed,), (example,) = (data.single_pass([str(tmp_path / name)]) for name in ("a.txt", "a.jsonl"))
     assert packed.ids.tolist() == [*encoder.encode(text).ids, 0]
     assert (example.ids.tolist(), example.masked) == ([1, 4, 2, 5, 4, 0], 3)
 
@@ -69,7 +73,8 @@ def test_files_as_people_save_them(tmp_path, name, text):
     expected, windows = rows(tmp_path / name, text), text.replace("\n", "\r\n")
     forms = [windows.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")]
     forms += [f"\n\n{text}\n\n\n", text.replace("\n", "\r"), gzip.compress(text.encode())]
-    forms += [text.replace("\n", "\n \n\ufeff")] * (text is LINES)
+    if text is LINES:
+        forms.append(text.replace("\n", "\n \n\ufeff"))
     for form in forms:
         assert rows(tmp_path / name, form) == expected
 
@@ -105,19 +110,21 @@ def test_ranks_share_each_batch_and_any_position_resumes(tmp_path, ranks, accumu
     paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
     for path, numbers in zip(paths, (range(10), range(10, 23)), strict=True):
         path.write_text("\n".join(json.dumps({"text": chr(65 + n) * (1 + n % 5)}) for n in numbers))
-    data = source(*paths, seq_len=4, shuffle_window=window)
+    data = dataset(*paths, seq_len=4, shuffle_window=window)
 
     def batches(position, ranks, accumulation):
-        batch = Batch(size, ranks, accumulation, -(-size // (ranks * accumulation)))
-        for shares in zip(*(data.training(position, batch, rank, False) for rank in range(ranks)), strict=True):
-            targets = np.concatenate([share.targets.reshape(-1, 4) for share in shares])
-            assert {share.tokens for share in shares} == {(targets != -100).sum()}
-            yield sorted(row for row in targets.tolist() if row[0] != -100), shares[0].position
+        batch = BatchLayout(size, ranks, accumulation, -(-size // (ranks * accumulation)))
+        for parts in zip(*(data.training_batches(position, batch, rank, False) for rank in range(ranks)), strict=True):
+            targets = np.concatenate([part.targets.reshape(-1, 4) for part in parts])
+            assert {part.tokens for part in parts} == {(targets != -100).sum()}
+            yield sorted(row for row in targets.tolist() if row[0] != -100), parts[0].position
 
-    alone = list(itertools.islice(batches(Position(), 1, 1), 35))
+    alone = list(itertools.islice(batches(DataPosition(), 1, 1), 35))
     assert list(itertools.islice(batches(alone[stop][1], ranks, accumulation), 4)) == alone[stop + 1 : stop + 5]
-    epochs = [[row.ids.tolist() for row, _ in itertools.islice(data.endless(Position(n)), 22)] for n in (0, 1)]
-    in_order = [row.ids.tolist() for row in data.once(paths)]
+    epochs = [
+        [row.ids.tolist() for row, _ in itertools.islice(data.training_rows(DataPosition(n)), 22)] for n in (0, 1)
+    ]
+    in_order = [row.ids.tolist() for row in data.single_pass(paths)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(in_order)
     assert window == 1 or (epochs[0] == epochs[1]) == (window == 0)
 
@@ -127,14 +134,17 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
     tracemalloc.start()
     try:
         count = sum(
-            1 for _ in itertools.islice(source(path, seq_len=1000, shuffle_window=64).endless(Position()), 19_000)
+            1
+            for _ in itertools.islice(
+                dataset(path, seq_len=1000, shuffle_window=64).training_rows(DataPosition()), 19_000
+            )
         )
         assert count == 19_000 and tracemalloc.get_traced_memory()[1] < path.stat().st_size / 8
     finally:
         tracemalloc.stop()
 
 
-def whereabouts(ending):
+def report_process_then(ending):
     yield multiprocessing.get_start_method(), os.getppid()
     if ending == "error":
         raise pl.ArgumentError("a bad line")
@@ -142,14 +152,14 @@ def whereabouts(ending):
 
 
 def test_the_reader_starts_as_asked_and_its_end_is_an_error():
-    with ahead(functools.partial(whereabouts, "error"), 2, "spawn", 60) as items:
+    with prefetch(functools.partial(report_process_then, "error"), 2, "spawn", 60) as items:
         assert next(items) == ("spawn", os.getpid())
         pytest.raises(pl.ArgumentError, next, items).match("a bad line")
-    with ahead(functools.partial(whereabouts, "killed"), 2, "fork", 60) as items:
+    with prefetch(functools.partial(report_process_then, "killed"), 2, "fork", 60) as items:
         assert next(items)[0] == "fork"
         next(each for each in multiprocessing.active_children() if each.name == "data reader").kill()
         pytest.raises(pl.Error, next, items).match("reads the data has ended")
-    with ahead(functools.partial(whereabouts, "stuck"), 2, "fork", 1) as items:
+    with prefetch(functools.partial(report_process_then, "stuck"), 2, "fork", 1) as items:
         pytest.raises(pl.Error, list, items).match("no data has been read for 1 s")
 
 
@@ -172,7 +182,7 @@ def test_a_forked_reader_leaves_the_ranks_garbage_alone(comm):
             del graph
         garbage += [garbage, *([] for _ in range(1000))]
         del garbage
-        with ahead(collecting, 1, "fork", 60) as items:
+        with prefetch(collecting, 1, "fork", 60) as items:
             found = next(items)
         assert found < 1000 < gc.collect()
     finally:

@@ -9,8 +9,8 @@ import pynccl_lite as pl
 from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.diagnostics import doctor
 from pynccl_lite.diagnostics.doctor import communication, libraries
-from pynccl_lite.training.config.plan import plan_of
-from pynccl_lite.training.config.request import Request, draft_of
+from pynccl_lite.training.config.arguments import TrainArguments, merge_config
+from pynccl_lite.training.config.plan import make_plan
 from pynccl_lite.training.safe import apply_safe_mode
 
 from .runs import write_config
@@ -87,9 +87,9 @@ def run_doctor():
 
 
 def run_safe(folder, placement):
-    draft = draft_of(Request(write_config(folder, distributed={"dp_shard": 2, "tp_size": 2})))
+    merged = merge_config(TrainArguments(write_config(folder, distributed={"dp_shard": 2, "tp_size": 2})))
     lines = []
-    return apply_safe_mode(draft, plan_of(draft, placement), lines.append), lines
+    return apply_safe_mode(merged, make_plan(merged, placement), lines.append), lines
 
 
 @pytest.mark.parametrize(("machine", "ranks", "setting", "advice", "announcement"), CASES.values(), ids=CASES)
@@ -105,7 +105,7 @@ def test_doctor_recommends_what_safe_applies(break_machine, tmp_path, machine, r
 
     tried_by_safe = break_machine(machine)
     plan, lines = run_safe(tmp_path, machine.placement)
-    assert (plan.place.ranks, plan.batch) == ((1, (12, 1, 2, 6)) if ranks == 1 else (4, (12, 2, 1, 6)))
+    assert (plan.placement.ranks, plan.batch) == ((1, (12, 1, 2, 6)) if ranks == 1 else (4, (12, 2, 1, 6)))
     assert os.environ == setting
     assert announcement in lines[-1]
     assert tried_by_safe == tried_by_doctor
@@ -127,7 +127,7 @@ def test_a_failure_that_happens_once_is_not_blamed_on_a_setting_but_safe_keeps_i
     assert checks[-1].detail == "it fails only now and then" and report["smallest_setting"] == {}
     break_machine(Machine({}, first_failures=1))
     plan, lines = run_safe(tmp_path, GPUS)
-    assert plan.place.ranks == 4 and os.environ == P2P and lines[-2].endswith("it fails only now and then")
+    assert plan.placement.ranks == 4 and os.environ == P2P and lines[-2].endswith("it fails only now and then")
 
 
 def test_a_launchers_job_is_only_tested(break_machine, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import pynccl_lite as pl
-from pynccl_lite.training.estimate import estimate
-from pynccl_lite.training.models import build, transformer
+from pynccl_lite.training.estimate import estimate_memory
+from pynccl_lite.training.models import build_model, transformer
 
 from ..parallel.models import hugging_face
 from ..parallel.training import calls_of
@@ -23,16 +23,18 @@ def saved(comm, folder, kind, **changes):
 
 
 def loaded(comm, mesh, job):
-    blank = build(job.plan.config, 256)
-    assert all(x.is_meta for x in blank.model.parameters())
-    model = pl.parallelize(blank.model, mesh, {}, init_fn=blank.init_fn)
-    return model, lambda: blank.load(comm)
+    deferred = build_model(job.plan.config, 256)
+    assert all(x.is_meta for x in deferred.model.parameters())
+    model = pl.parallelize(deferred.model, mesh, {}, init_fn=deferred.init_fn)
+    return model, lambda: deferred.load_pretrained(comm)
 
 
 def test_the_built_in_model_is_a_llama():
     sizes = {"vocab_size": 256, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
     llama, ids = hugging_face("llama", **sizes), torch.randint(256, (2, 40))
-    ours = transformer.Transformer(transformer.Sizes(width=32, layers=2, heads=4, kv_heads=2, hidden=48), 256)
+    ours = transformer.Transformer(
+        transformer.TransformerConfig(width=32, layers=2, heads=4, kv_heads=2, hidden=48), 256
+    )
     renames = {r"model\.|_tokens|_proj|mlp\.|lm_": "", "self_attn": "attention", r"\.o\.": ".out."}
     renames |= {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
     state = llama.state_dict()
@@ -45,21 +47,21 @@ def test_the_built_in_model_is_a_llama():
 @pytest.mark.sizes(4)
 @pytest.mark.parametrize(("kind", "tp"), [("gpt2", 2), ("gemma2", 2), ("mixtral", 1)])
 def test_pretrained_weights_arrive(comm, tmp_path, kind, tp):
-    whole, section = saved(comm, tmp_path, kind)
+    reference, section = saved(comm, tmp_path, kind)
     with pl.Mesh(comm, tp=tp) as mesh:
         model, load = loaded(comm, mesh, job_for(comm, tmp_path, model=section))
         assert ("its own share" in load()) == (kind != "mixtral")  # whose experts are joined on loading
-        torch.testing.assert_close(pl.full_state_dict(model), dict(whole.state_dict()), atol=0, rtol=0)
+        torch.testing.assert_close(pl.full_state_dict(model), dict(reference.state_dict()), atol=0, rtol=0)
         ids = torch.arange(32).view(2, 16)
         with torch.no_grad():
             logits = model.eval()(ids.to(comm.device)).logits.cpu()
-            torch.testing.assert_close(logits, whole(ids).logits, atol=1e-4, rtol=0)
+            torch.testing.assert_close(logits, reference(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.host
 @pytest.mark.sizes(4)
-def test_a_rank_reads_only_its_share(comm, tmp_path):
-    whole, section = saved(comm, tmp_path, "llama", hidden_size=1024, intermediate_size=4096)
+def test_a_rank_reads_only_its_shard(comm, tmp_path):
+    reference, section = saved(comm, tmp_path, "llama", hidden_size=1024, intermediate_size=4096)
     _, load = loaded(comm, comm, job_for(comm, tmp_path, model=section))
 
     def kib(name):
@@ -69,7 +71,7 @@ def test_a_rank_reads_only_its_share(comm, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "copy_", lambda *args: (copy(*args), grown.append(kib("VmRSS") - before)))
         load()
-    assert 1024 * max(grown) < 0.5 * sum(x.nbytes for x in whole.parameters())
+    assert 1024 * max(grown) < 0.5 * sum(x.nbytes for x in reference.parameters())
 
 
 @pytest.mark.sizes(2)
@@ -77,7 +79,7 @@ def test_lora_trains_the_adapter_alone_and_exports_either_way(comm, tmp_path):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    whole, section = saved(comm, tmp_path, "gpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    reference, section = saved(comm, tmp_path, "gpt2", attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
     section |= {"lora": {"r": 4, "alpha": 12}}
     folder = run(comm, tmp_path, model=section)
     assert_alike(run(comm, tmp_path, "ddp", {"strategy": "ddp"}, model=section), folder)
@@ -87,13 +89,13 @@ def test_lora_trains_the_adapter_alone_and_exports_either_way(comm, tmp_path):
         pl.export_checkpoint(folder / "latest", tmp_path / "merged", merge=True)
         assert not list((tmp_path / "merged").glob("adapter*"))
         merged, trained = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), weights(folder)
-        for name, before in whole.state_dict().items():
+        for name, before in reference.state_dict().items():
             a, b = (trained.get(f"base_model.model.{name.replace('weight', f'lora_{x}.default.weight')}") for x in "AB")
             change = 3 * (b @ a).T if name.endswith("c_attn.weight") else 0
             assert not name.endswith("c_attn.weight") or change.abs().max() > 0.01
             torch.testing.assert_close(merged.state_dict()[name], before + change, atol=1e-6, rtol=0)
         ids = torch.arange(16)[None]
-        adapted = PeftModel.from_pretrained(whole, tmp_path / "adapter", torch_device="cpu")
+        adapted = PeftModel.from_pretrained(reference, tmp_path / "adapter", torch_device="cpu")
         torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-5, rtol=0)
         with pytest.raises(pl.ArgumentError, match="not both"):
             pl.export_checkpoint(folder / "latest", tmp_path / "both", merge=True, adapter_only=True)
@@ -105,7 +107,7 @@ def test_lora_trains_the_adapter_alone_and_exports_either_way(comm, tmp_path):
 def test_merging_adapters_of_experts_and_of_a_tied_head(comm, tmp_path, kind, targets):
     from transformers import AutoModelForCausalLM
 
-    whole, section = saved(comm, tmp_path, kind)
+    reference, section = saved(comm, tmp_path, kind)
     section |= {"lora": {"target_modules": targets}}
     folder = run(comm, tmp_path, model=section)
     trained, _ = loaded(comm, comm, job_for(comm, tmp_path, model=section))
@@ -114,7 +116,7 @@ def test_merging_adapters_of_experts_and_of_a_tied_head(comm, tmp_path, kind, ta
     merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), torch.arange(16)[None]
     with torch.no_grad():
         torch.testing.assert_close(merged(ids).logits, trained.eval()(ids).logits, atol=1e-4, rtol=0)
-        assert (merged(ids).logits - whole(ids).logits).abs().max() > 0.1
+        assert (merged(ids).logits - reference(ids).logits).abs().max() > 0.1
 
 
 @pytest.mark.host
@@ -134,7 +136,10 @@ def test_gemma_2_from_an_accelerate_file(comm, tmp_path):
         losses = column(run(comm, tmp_path, flags={"accelerate_config": EXAMPLES / "accelerate.yaml"}, model=section))
     gathers = [call for call in calls if call["dtype"] == "bfloat16"]
     assert losses[-1] < losses[0] - 1 and len(gathers) == 6 * (1 + 2 + 1)
-    assert build(job_for(comm, tmp_path, model=section).plan.config, 256).model.config._attn_implementation == "eager"
+    assert (
+        build_model(job_for(comm, tmp_path, model=section).plan.config, 256).model.config._attn_implementation
+        == "eager"
+    )
     manifest = json.loads((tmp_path / "run/latest/manifest.json").read_text())
     assert manifest["configs"]["model"]["architectures"] == ["Gemma2ForCausalLM"]
 
@@ -149,5 +154,5 @@ def test_the_estimate_is_near_the_peak(comm, tmp_path, keys):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     peak = column(run(comm, tmp_path, **sections), "memory_bytes")[-1] - before
-    needs = estimate(job_for(comm, tmp_path, **sections))[2]
+    needs = estimate_memory(job_for(comm, tmp_path, **sections)).estimated_bytes
     assert 0.7 < sum(needs.values()) / peak < 1.3, (needs, peak)

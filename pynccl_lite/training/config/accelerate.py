@@ -1,15 +1,16 @@
-"""A config of Hugging Face's accelerate, as changes to ours."""
+"""Translating a config of Hugging Face's accelerate into changes to ours."""
 
 from pathlib import Path
 
 from ...cluster.job import detect
-from .deepspeed import read_deepspeed
-from .draft import Draft
-from .foreign import NO_OFFLOAD, Sheet, reading, word
+from .deepspeed import import_deepspeed
+from .importer import NO_OFFLOAD, Choices, SectionReader, as_keyword, importing
+from .merge import MergedConfig
 
-Choices = dict[str, dict[str, object]]
+_STAGE = "distributed.stage"
+_RESHARD = "distributed.reshard_after_forward"
+_DTYPE = "distributed.model_dtype"
 
-_STAGE, _RESHARD, _DTYPE = "distributed.stage", "distributed.reshard_after_forward", "distributed.model_dtype"
 _TYPES: Choices = {
     "no": {_STAGE: 0},
     "multi_gpu": {_STAGE: 0},
@@ -23,7 +24,8 @@ _PRECISIONS: Choices = {
     "bf16": {_DTYPE: "bf16"},
     "fp8": {_DTYPE: "bf16", "distributed.float8_recipe": "tensorwise"},
 }
-_STRATEGIES: Choices = {  # older files give their number, from 1
+# Older files give a strategy's position in this table, from 1.
+_STRATEGIES: Choices = {
     "full_shard": {_STAGE: 3, _RESHARD: True},
     "shard_grad_op": {_STAGE: 3, _RESHARD: False},
     "no_shard": {_STAGE: 0},
@@ -37,27 +39,40 @@ _PREFETCHES: Choices = {
 }
 
 
-def read_accelerate(draft: Draft, path: Path) -> None:
-    with reading(draft, path) as top:
+def import_accelerate(merged: MergedConfig, path: Path) -> None:
+    """Apply an accelerate config to ours. docs/training-config.md lists what each key becomes.
+
+    Args:
+        merged: Our config, which is changed.
+        path: The other tool's file.
+
+    Raises:
+        ArgumentError: If the file cannot be read, or has settings that cannot be honoured.
+    """
+    with importing(merged, path) as top:
         top.choose("compute_environment", {"local_machine": {}})
         kind = top.choose("distributed_type", _TYPES)
         top.choose("mixed_precision", _PRECISIONS)
         top.choose("use_cpu", {"yes": {"device": "cpu"}, "no": {}})
-        if top.take("num_processes") != -1:
+        if top.read("num_processes") != -1:
             top.copy("num_processes", "ranks")
-        if word(gpus := top.take("gpu_ids")) not in ("all", "none"):
-            top.give("gpu_ids", "env.CUDA_VISIBLE_DEVICES", gpus)
-        if word(machines := top.take("num_machines") or 1) != "1" and detect().world_size == 1:
+        gpus = top.read("gpu_ids")
+        if as_keyword(gpus) not in ("all", "none"):
+            top.set("gpu_ids", "env.CUDA_VISIBLE_DEVICES", gpus)
+        machines = top.read("num_machines") or 1
+        if as_keyword(machines) != "1" and detect().world_size == 1:
             top.refuse("num_machines", "this command starts ranks on one machine; run it under torchrun or srun")
         for name in ("fsdp", "deepspeed"):
             if kind not in (None, name):
                 top.require_off(f"distributed_type is {kind}, so it would not be used", f"{name}_config")
-        if kind in (None, "fsdp") and ((section := top.section("fsdp_config")) or kind):
-            _fsdp(section, machines)
-        if kind in (None, "deepspeed") and ((section := top.section("deepspeed_config")) or kind):
-            _deepspeed(section)
-        _mesh(top.section("parallelism_config"))
-        for section in (top, dynamo := top.section("dynamo_config")):
+        # Without a distributed_type, a section counts if it is there.
+        if kind == "fsdp" or (kind is None and top.section("fsdp_config")):
+            _import_fsdp(top.section("fsdp_config"), machines)
+        if kind == "deepspeed" or (kind is None and top.section("deepspeed_config")):
+            _import_deepspeed_section(top.section("deepspeed_config"))
+        _import_mesh(top.section("parallelism_config"))
+        dynamo = top.section("dynamo_config")
+        for section in (top, dynamo):
             section.choose("dynamo_backend", {"no": {}, "inductor": {"distributed.compile": True}})
         dynamo.finish("dynamo_mode", "dynamo_use_*")
         top.finish(
@@ -66,23 +81,25 @@ def read_accelerate(draft: Draft, path: Path) -> None:
         )
 
 
-def _fsdp(section: Sheet, machines: object) -> None:
-    numbered = {str(number): name for number, name in enumerate(_STRATEGIES, 1)}
-    choices = _STRATEGIES | {number: _STRATEGIES[name] for number, name in numbered.items()}
-    choices |= {"yes": _STRATEGIES["full_shard"], "no": _STRATEGIES["shard_grad_op"]}  # FSDP2's
-    keys = "fsdp_reshard_after_forward", "fsdp_sharding_strategy"
-    chosen = {key: numbered.get(choice, choice) for key in keys if (choice := section.choose(key, choices))}
-    if not chosen:
-        section.give(keys[1], _STAGE, 3)
-    for key, choice in chosen.items():
-        if choice.startswith("hybrid"):
-            section.give(key, "distributed.dp_replicate", machines)
+def _import_fsdp(section: SectionReader, machines: object) -> None:
+    aliases = {str(number): name for number, name in enumerate(_STRATEGIES, 1)}
+    aliases |= {"yes": "full_shard", "no": "shard_grad_op"}  # FSDP2 has a boolean.
+    choices = {**_STRATEGIES, **{alias: _STRATEGIES[name] for alias, name in aliases.items()}}
+    strategies = {}
+    for key in ("fsdp_reshard_after_forward", "fsdp_sharding_strategy"):
+        if choice := section.choose(key, choices):
+            strategies[key] = aliases.get(choice, choice)
+    if not strategies:
+        section.set("fsdp_sharding_strategy", _STAGE, 3)
+    for key, strategy in strategies.items():
+        if strategy.startswith("hybrid"):
+            section.set(key, "distributed.dp_replicate", machines)
     policy = section.choose(
         "fsdp_auto_wrap_policy", {"transformer_based_wrap": {}, "no_wrap": {"distributed.units": []}}
     )
-    if policy != "no_wrap" and (classes := section.take(key := "fsdp_transformer_layer_cls_to_wrap")):
+    if policy != "no_wrap" and (classes := section.read("fsdp_transformer_layer_cls_to_wrap")):
         names = [name.strip() for name in classes.split(",")] if isinstance(classes, str) else classes
-        section.give(key, "distributed.units", names)
+        section.set("fsdp_transformer_layer_cls_to_wrap", "distributed.units", names)
     for key in ("fsdp_backward_prefetch_policy", "fsdp_backward_prefetch"):
         section.choose(key, _PREFETCHES)
     section.choose("fsdp_activation_checkpointing", {"yes": {"distributed.activation_checkpointing": True}, "no": {}})
@@ -93,24 +110,25 @@ def _fsdp(section: Sheet, machines: object) -> None:
     )
 
 
-def _deepspeed(section: Sheet) -> None:
-    name, stage = section.take("deepspeed_config_file"), section.take("zero_stage")
-    if stage is not None or not name:
-        section.give("zero_stage", _STAGE, 2 if stage is None else stage)
-        section.draft.has_deepspeed_stage = True
+def _import_deepspeed_section(section: SectionReader) -> None:
+    file_name = section.read("deepspeed_config_file")
+    stage = section.read("zero_stage")
+    if stage is not None or not file_name:
+        section.set("zero_stage", _STAGE, 2 if stage is None else stage)
+        section.merged.has_deepspeed_stage = True
     section.copy("gradient_accumulation_steps", "training.gradient_accumulation_steps")
-    if word(section.take("gradient_clipping")) != "none":
+    if as_keyword(section.read("gradient_clipping")) != "none":
         section.copy("gradient_clipping", "training.max_grad_norm")
     section.require_off(NO_OFFLOAD, "offload_optimizer_device", "offload_param_device")
-    if name:
-        if path := section.document.find(str(name)):
-            read_deepspeed(section.draft, path)
+    if file_name:
+        if path := section.file.find_path(str(file_name)):
+            import_deepspeed(section.merged, path)
         else:
             section.refuse("deepspeed_config_file", "there is no such file")
     section.finish("zero3_init_flag", "zero3_save_16bit_model", "deepspeed_multinode_launcher", "*_nvme_path")
 
 
-def _mesh(section: Sheet) -> None:
+def _import_mesh(section: SectionReader) -> None:
     for theirs, ours in (("dp_replicate_size", "dp_replicate"), ("dp_shard_size", "dp_shard"), ("tp_size", "tp_size")):
         section.copy(f"parallelism_config_{theirs}", f"distributed.{ours}")
     for axis in ("cp", "sp"):

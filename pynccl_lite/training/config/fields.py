@@ -1,4 +1,4 @@
-"""What all sections of a config have in common: kinds of value, and messages for what pydantic refuses."""
+"""What all sections of a config have in common: the types of values, and messages for what pydantic refuses."""
 
 import difflib
 from collections.abc import Callable, Iterator
@@ -7,10 +7,11 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ...errors import ArgumentError
-from .documents import Keys
+from .config_file import KeyPath
 
-_MOST_SHOWN = 8
-_ELSEWHERE = {  # other tools' names for our keys
+_MOST_PROBLEMS_SHOWN = 8
+# Other tools' names for our keys. They are suggested, not accepted.
+_OTHER_TOOLS_KEYS = {
     "learning_rate": "lr",
     "max_steps": "steps",
     "num_train_epochs": "epochs",
@@ -22,64 +23,94 @@ _ELSEWHERE = {  # other tools' names for our keys
     "mixed_precision": "model_dtype",
     "strategy": "stage",
 }
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
+_DTYPE_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "half": "fp16"}
 
 
-def _no_boolean(value: object) -> object:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-def plainly(value: object) -> object:
+def normalize_choice(value: object) -> object:
+    """Spell a choice as the schema does, so that "torch.BFloat16" is "bf16" and "NO-SHARD" is "no_shard".
+
+    Args:
+        value: What the user wrote.
+
+    Returns:
+        Our spelling of it. Anything but a string is returned as it is.
+    """
     if not isinstance(value, str):
         return value
-    word = value.strip().lower().replace("-", "_").removeprefix("torch.")
-    return _SPELLINGS.get(word, word)
+    choice = value.strip().lower().replace("-", "_").removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(choice, choice)
 
 
-Choice = BeforeValidator(plainly)
+Choice = BeforeValidator(normalize_choice)
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Integer = Annotated[int, BeforeValidator(_no_boolean), Field(lt=2**63)]
+Integer = Annotated[int, BeforeValidator(_refuse_boolean), Field(lt=2**63)]
 Count = Annotated[Integer, Field(ge=0)]
 Size = Annotated[Integer, Field(gt=0)]
-Number = Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, allow_inf_nan=False)]
+Number = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(lt=1)]
 Name = Annotated[str, Field(min_length=1, pattern="^[^\0]*$")]
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
+    """The base of every section. An unknown key is an error, and a key with no value has its default."""
+
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, content: object) -> object:
-        """A key with no value has its default."""
+    def _drop_empty_keys(cls, content: object) -> object:
         if not isinstance(content, dict):
             return content
         return {key: value for key, value in content.items() if value is not None or key not in cls.model_fields}
 
 
-Checked = TypeVar("Checked", bound=Section)
+SectionType = TypeVar("SectionType", bound=ConfigSection)
 
 
-def checked(kind: type[Checked], content: object, where: Callable[[Keys], str], prefix: Keys = ()) -> Checked:
+def validate(
+    schema: type[SectionType], content: object, origin_of: Callable[[KeyPath], str], prefix: KeyPath = ()
+) -> SectionType:
+    """Check a section, and turn pydantic's complaints into messages for the user.
+
+    Args:
+        schema: The section's class.
+        content: Its keys and values.
+        origin_of: Tells where a key came from, such as a file and line.
+        prefix: The path to the section within the whole config.
+
+    Returns:
+        The section, with the defaults filled in.
+
+    Raises:
+        ArgumentError: With a line for each of the first few problems.
+    """
     try:
-        return kind.model_validate(content)
+        return schema.model_validate(content)
     except ValidationError as error:
         problems = error.errors()
-    # A misspelt key is also a missing one.
-    typos = {each["loc"][:-1] for each in problems if each["type"] == "extra_forbidden"}
-    problems = [each for each in problems if not (each["type"] == "missing" and each["loc"][:-1] in typos)]
-    lines = [f"{where((*prefix, *each['loc']))}: {_spell(kind, each, prefix)}" for each in problems[:_MOST_SHOWN]]
-    raise ArgumentError("\n".join(lines + [f"and {len(problems) - len(lines)} more"] * (len(problems) > len(lines))))
+    # A misspelt key also shows as a missing one, which is not worth a second line.
+    with_typos = {each["loc"][:-1] for each in problems if each["type"] == "extra_forbidden"}
+    problems = [each for each in problems if not (each["type"] == "missing" and each["loc"][:-1] in with_typos)]
+    lines = [
+        f"{origin_of((*prefix, *problem['loc']))}: {_describe(schema, problem, prefix)}"
+        for problem in problems[:_MOST_PROBLEMS_SHOWN]
+    ]
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        lines.append(f"and {len(problems) - _MOST_PROBLEMS_SHOWN} more")
+    raise ArgumentError("\n".join(lines))
 
 
-def _spell(kind: type[Section], problem: Any, prefix: Keys) -> str:
-    name, value = dotted((*prefix, *problem["loc"])), problem["input"]
+def _describe(schema: type[ConfigSection], problem: Any, prefix: KeyPath) -> str:
+    name = dotted((*prefix, *problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return f"{name} is not a known key{_nearest(kind, problem['loc'], prefix)}"
+        return f"{name} is not a known key{_suggestion(schema, problem['loc'], prefix)}"
     if problem["type"] == "missing":
         return f"{name} is missing"
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected", 1)
@@ -87,27 +118,38 @@ def _spell(kind: type[Section], problem: Any, prefix: Keys) -> str:
         return f"{name}: {cause}" if name else cause
     if problem["type"] in ("model_type", "dict_type"):
         cause = "expected a section of `key: value` lines"
-    return f"{name or 'it'} is {value!r:.60}, {cause[0].lower()}{cause[1:]}"
+    return f"{name or 'it'} is {problem['input']!r:.60}, {cause[0].lower()}{cause[1:]}"
 
 
-def dotted(keys: Keys) -> str:
+def dotted(keys: KeyPath) -> str:
+    """Spell the path to a key.
+
+    Args:
+        keys: Such as ("optimizer", "lr").
+
+    Returns:
+        Such as "optimizer.lr".
+    """
     return ".".join(map(str, keys))
 
 
-def _all_keys(kind: type[BaseModel]) -> Iterator[tuple[str, ...]]:
-    for name, field in kind.model_fields.items():
+def _all_keys(schema: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+    for name, field in schema.model_fields.items():
         yield (name,)
         for inner in (field.annotation, *get_args(field.annotation)):
-            if inner in Section.__subclasses__():
+            if inner in ConfigSection.__subclasses__():
                 yield from ((name, *keys) for keys in _all_keys(inner))
 
 
-def _nearest(kind: type[Section], keys: tuple[Any, ...], prefix: Keys) -> str:
-    """The right key in another section is likelier than a distant one in this."""
-    everywhere = {known[-1]: known for known in reversed(list(_all_keys(kind)))}
-    beside = {known[-1]: known for known in _all_keys(kind) if known[:-1] == keys[:-1]}
-    word = _ELSEWHERE.get(word := str(keys[-1]).lower(), word)
-    for candidates, cutoff in ((beside, 0.85), (everywhere, 0.85), (beside, 0.6)):
-        if close := difflib.get_close_matches(word, candidates, 1, cutoff):
+def _suggestion(schema: type[ConfigSection], keys: tuple[Any, ...], prefix: KeyPath) -> str:
+    """The end of the message about an unknown key."""
+    known = list(_all_keys(schema))
+    in_any_section = {path[-1]: path for path in reversed(known)}
+    in_this_section = {path[-1]: path for path in known if path[:-1] == keys[:-1]}
+    typed = str(keys[-1]).lower()
+    typed = _OTHER_TOOLS_KEYS.get(typed, typed)
+    # The right key in the wrong section is likelier than a very different key of this section.
+    for candidates, cutoff in ((in_this_section, 0.85), (in_any_section, 0.85), (in_this_section, 0.6)):
+        if close := difflib.get_close_matches(typed, candidates, 1, cutoff):
             return f"; did you mean {dotted((*prefix, *candidates[close[0]]))}?"
-    return f", expected one of {', '.join(beside)}"
+    return f", expected one of {', '.join(in_this_section)}"

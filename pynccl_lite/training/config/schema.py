@@ -6,21 +6,22 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from ...cluster.environment import PRESETS
-from .fields import Choice, Count, Fraction, Integer, Name, Number, OneOrMore, Positive, Section, Size
+from .fields import Choice, ConfigSection, Count, Fraction, Integer, Name, Number, OneOrMore, Positive, Size
 
-BUILTIN, BYTES = "builtin", "bytes"
+BUILTIN_MODEL = "builtin"
+BYTE_TOKENIZER = "bytes"
 
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], Choice]
 Names = Annotated[list[Name], OneOrMore]
 
 
-def _axis(size: int) -> int:
+def _check_axis_size(size: int) -> int:
     if size < 1 and size != -1:
         raise ValueError("expected a positive integer, or -1 for the ranks that are left")
     return size
 
 
-def _pattern(text: str) -> str:
+def _check_regex(text: str) -> str:
     try:
         re.compile(text)
     except re.error as error:
@@ -28,15 +29,15 @@ def _pattern(text: str) -> str:
     return text
 
 
-Axis = Annotated[Integer, AfterValidator(_axis)]
+AxisSize = Annotated[Integer, AfterValidator(_check_axis_size)]
 
 
-class Distributed(Section):
-    """Those of torch's global switches that are None stay as they are."""
+class DistributedConfig(ConfigSection):
+    """The `distributed` section, which `parallelize` applies. Where a switch of torch's is None, it is left alone."""
 
-    dp_shard: Axis = -1
-    dp_replicate: Axis = 1
-    tp_size: Axis = 1
+    dp_shard: AxisSize = -1
+    dp_replicate: AxisSize = 1
+    tp_size: AxisSize = 1
     stage: Annotated[Count, Field(le=3)] = 3
     fsdp_type: Annotated[Literal["no_shard", "full_shard"], Choice] | None = None
     units: Names | None = None
@@ -51,14 +52,14 @@ class Distributed(Section):
     compile_cache_size_limit: Size | None = None
     cuda_graph: bool = False
     float8_recipe: Annotated[Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"], Choice] | None = None
-    float8_filter: Annotated[str, AfterValidator(_pattern)] = r"layers\.[0-9]+\."
+    float8_filter: Annotated[str, AfterValidator(_check_regex)] = r"layers\.[0-9]+\."
     matmul_allow_tf32: bool | None = None
     allow_bf16_reduced_precision_reduction: bool | None = None
     detect_anomaly: bool | None = None
     spawn_method: Annotated[Literal["spawn", "forkserver", "fork"], Choice] | None = None
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Distributed":
+    def _consistent(self) -> "DistributedConfig":
         if self.fsdp_type:
             stage = 3 if self.fsdp_type == "full_shard" else 0
             if "stage" in self.model_fields_set and self.stage != stage:
@@ -73,34 +74,48 @@ class Distributed(Section):
 
     @property
     def mesh_sizes(self) -> dict[str, int]:
-        """dp_shard takes what is left, unless another axis does."""
+        """The size of each axis. -1 takes the ranks that are left, which dp_shard does unless another axis is -1."""
         gives_way = "dp_shard" not in self.model_fields_set and -1 in (self.dp_replicate, self.tp_size)
         return {"dp_replicate": self.dp_replicate, "dp_shard": 1 if gives_way else self.dp_shard, "tp": self.tp_size}
 
 
-class Lora(Section):
+class LoraConfig(ConfigSection):
+    """The `model.lora` section: the adapter that is trained in the place of the model."""
+
     r: Size = 8
     alpha: Positive = 16
     dropout: Fraction = 0
     target_modules: Names | None = None
 
 
-class Model(Section):
-    name: Name = BUILTIN
+def _section_from_boolean(value: object) -> object:
+    """`true` stands for a section with all its defaults, and `false` for none."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
+class ModelConfig(ConfigSection):
+    """The `model` section: what to build, and with which tokenizer."""
+
+    name: Name = BUILTIN_MODEL
     kwargs: dict[str, Any] = Field(default_factory=dict)
     pretrained: bool = True
     tokenizer: Name | None = None
-    lora: Annotated[Lora | None, BeforeValidator(lambda x: ({} if x else None) if isinstance(x, bool) else x)] = None
+    lora: Annotated[LoraConfig | None, BeforeValidator(_section_from_boolean)] = None
     tp_plan: dict[str, str] | None = None
 
     @property
     def kind(self) -> Literal["builtin", "function", "hugging_face"]:
-        if self.name == BUILTIN:
+        """Where the model comes from, as the form of its name tells."""
+        if self.name == BUILTIN_MODEL:
             return "builtin"
         return "function" if re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", self.name) else "hugging_face"
 
 
-class Data(Section):
+class DataConfig(ConfigSection):
+    """The `data` section: the files, and how they become rows of tokens."""
+
     train: Annotated[Names, Field(min_length=1)]
     eval: Names = Field(default_factory=list)
     seq_len: Annotated[Size, Field(le=2**24)] = 128
@@ -111,7 +126,9 @@ class Data(Section):
     completion_key: Name = "completion"
 
 
-class Optimizer(Section):
+class OptimizerConfig(ConfigSection):
+    """The `optimizer` section, with the schedule of the learning rate."""
+
     name: Annotated[Literal["adamw", "adam", "sgd"], Choice] = "adamw"
     lr: Positive = 3e-4
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
@@ -124,14 +141,17 @@ class Optimizer(Section):
     min_lr_ratio: Annotated[Number, Field(le=1)] = 0.1
 
     @model_validator(mode="after")
-    def _all_used(self) -> "Optimizer":
-        for key in ("betas", "eps") if self.name == "sgd" else ("momentum",):
-            if getattr(self, key) != Optimizer.model_fields[key].default:
+    def _has_no_unused_option(self) -> "OptimizerConfig":
+        unused = ("betas", "eps") if self.name == "sgd" else ("momentum",)
+        for key in unused:
+            if getattr(self, key) != OptimizerConfig.model_fields[key].default:
                 raise ValueError(f"{self.name} has no {key}")
         return self
 
 
-class Training(Section):
+class TrainingConfig(ConfigSection):
+    """The `training` section: the length of the run, its batch, and how often it logs and evaluates."""
+
     steps: Size | None = None
     epochs: Positive | None = None
     global_batch_size: Annotated[Size, Field(le=2**24)] | None = None
@@ -145,32 +165,38 @@ class Training(Section):
     timeout: Positive = 600
 
     @model_validator(mode="after")
-    def _has_an_end(self) -> "Training":
-        if (self.steps is None) == (self.epochs is None):
-            raise ValueError(f"it has {'both steps and' if self.steps else 'neither steps nor'} epochs, expected one")
+    def _has_an_end(self) -> "TrainingConfig":
+        if self.steps is None and self.epochs is None:
+            raise ValueError("it has neither steps nor epochs, expected one")
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("it has both steps and epochs, expected one")
         return self
 
 
-class Checkpoint(Section):
+class CheckpointConfig(ConfigSection):
+    """The `checkpoint` section: how often to save, and how many checkpoints to keep."""
+
     every: Count = 500
     keep_last: Size = 2
 
 
-def _variable(value: object) -> object:
-    """Programs that read a switch from the environment all understand 1 and 0."""
+def _as_variable(value: object) -> object:
+    """A list gets commas. A boolean becomes 1 or 0, which every program understands."""
     if isinstance(value, list) and all(isinstance(each, str | int) for each in value):
         return ",".join(map(str, value))
     return str(int(value)) if isinstance(value, bool) else value
 
 
-class Config(Section):
-    model: Model = Field(default_factory=Model)
-    data: Data
-    optimizer: Optimizer = Field(default_factory=Optimizer)
-    training: Training
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    distributed: Distributed = Field(default_factory=Distributed)
-    env: dict[str, Annotated[str, BeforeValidator(_variable)]] = Field(default_factory=dict)
+class RunConfig(ConfigSection):
+    """A whole training config."""
+
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    training: TrainingConfig
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    distributed: DistributedConfig = Field(default_factory=DistributedConfig)
+    env: dict[str, Annotated[str, BeforeValidator(_as_variable)]] = Field(default_factory=dict)
     ranks: Size | None = None
     device: Annotated[Literal["cuda", "cpu"], Choice] | None = None
     output_dir: Name
@@ -189,14 +215,20 @@ class Config(Section):
 
     @property
     def presets(self) -> list[str]:
+        """The names of the presets that `env` asks for."""
         return _presets(self.env)
 
     @property
     def variables(self) -> dict[str, str]:
+        """The environment variables that `env` sets itself."""
         return {name: value for name, value in self.env.items() if name != "preset"}
 
-    def shown(self) -> dict[str, Any]:
-        """For the screen and for files, so without secrets."""
+    def redacted(self) -> dict[str, Any]:
+        """Dump the config for the screen or a file.
+
+        Returns:
+            Plain JSON values, in which variables and model arguments that are named like a secret are hidden.
+        """
         content = self.model_dump(mode="json")
         for section in (content["env"], content["model"]["kwargs"]):
             section |= {name: "(hidden)" for name in section if re.search("(?i)(TOKEN|KEY|SECRET|PASSWORD)$", name)}

@@ -1,6 +1,7 @@
 """Rows of tokens in one order, whatever the number of ranks, and each rank's part of every batch of them."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,107 +11,184 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import ArgumentError
-from ..config.plan import Batch
-from ..config.schema import Data
-from .corpus import pieces
-from .tokenizer import Ids, Tokenizer
+from ..config.plan import BatchLayout
+from ..config.schema import DataConfig
+from .corpus import read_segments
+from .tokenizer import TokenIds, Tokenizer
 
-IGNORED = -100  # a target that counts for nothing, as torch's losses have it
-_WIDTH_STEP = 16
+IGNORE_INDEX = -100  # A target that counts for nothing, as in torch's losses.
+_WIDTH_MULTIPLE = 16
 
 
-class Row(NamedTuple):
-    ids: Ids  # each but the first is the target of the one before
-    masked: int = 0  # so many at its start are no targets
+class TokenRow(NamedTuple):
+    """One training sequence. Each token but the first is the target of the one before it."""
+
+    ids: TokenIds
+    masked: int = 0  # How many tokens at its start are a prompt, and so no targets.
 
     @property
-    def targets(self) -> int:
-        return len(self.ids) - max(1, self.masked)
+    def first_target(self) -> int:
+        """The index of the first token that is a target."""
+        return max(1, self.masked)
+
+    @property
+    def target_count(self) -> int:
+        """How many of its tokens are targets."""
+        return len(self.ids) - self.first_target
 
 
-class Position(NamedTuple):
-    """Where a window of rows begins, and how many of them have been used."""
+class DataPosition(NamedTuple):
+    """How far training has got in the data. Checkpoints store it as a list, so the order of the fields is fixed.
+
+    Attributes:
+        epoch: How often all files have been read.
+        file: The index of the file in which the current shuffle window begins.
+        segment: How many segments of that file come before the window.
+        leftover: The tokens from before the window that did not fill a row.
+        used: How many of the window's rows have been trained on.
+    """
 
     epoch: int = 0
     file: int = 0
-    piece: int = 0
-    unpacked: tuple[int, ...] = ()  # tokens read before it that filled no row
+    segment: int = 0
+    leftover: tuple[int, ...] = ()
     used: int = 0
 
 
-class Share(NamedTuple):
-    """A rank's part of a batch, as accumulation x micro-batch x tokens."""
+class RankBatch(NamedTuple):
+    """One rank's part of a global batch. The arrays' shape is accumulation x micro-batch x tokens."""
 
-    inputs: Ids
-    targets: Ids
-    tokens: int  # that are targets, on all ranks together
-    position: Position  # after it
+    inputs: TokenIds
+    targets: TokenIds
+    tokens: int  # How many targets the whole batch has, on all ranks together.
+    position: DataPosition  # After this batch.
 
 
 @dataclass(frozen=True)
-class Source:
-    data: Data
+class TokenDataset:
+    """The training and evaluation files, as streams of rows and batches.
+
+    Every method that reads raises an ArgumentError, with file and line, when it comes to bad data.
+    """
+
+    config: DataConfig
     tokenizer: Tokenizer
     seed: int = 0
 
-    def _windows(self, files: list[str], start: Position, size: int) -> Iterator[tuple[Position, list[Row]]]:
-        """To the end of the epoch."""
-        length, rest, rows = self.data.seq_len, np.array(start.unpacked, np.int32), []
-        first, after = start.file, start.piece
-        for file, name in itertools.islice(enumerate(files), first, None):
-            for number, ids, masked in pieces(Path(name), self.data, self.tokenizer, after * (file == first)):
-                if masked is None:
-                    rest = np.concatenate([rest, ids])
-                    cuts = range(0, len(rest) - length, length)
-                    rows += [Row(rest[at : at + length + 1]) for at in cuts]
-                    rest = rest[len(cuts) * length :]
-                elif (row := Row(ids, masked)).targets > 0:
+    def _windows(
+        self, files: list[str], start: DataPosition, size: int
+    ) -> Iterator[tuple[DataPosition, list[TokenRow]]]:
+        """Lists of at least `size` rows, each with the position where it begins, up to the end of the epoch."""
+        seq_len = self.config.seq_len
+        leftover = np.array(start.leftover, np.int32)
+        window_start = start
+        rows: list[TokenRow] = []
+        for file in range(start.file, len(files)):
+            skip = start.segment if file == start.file else 0
+            for segment in read_segments(Path(files[file]), self.config, self.tokenizer, skip):
+                if segment.masked is None:
+                    # Packed rows overlap by one token, since the last target of one is the first input of the next.
+                    leftover = np.concatenate([leftover, segment.ids])
+                    row_starts = range(0, len(leftover) - seq_len, seq_len)
+                    rows += [TokenRow(leftover[at : at + seq_len + 1]) for at in row_starts]
+                    leftover = leftover[len(row_starts) * seq_len :]
+                elif (row := TokenRow(segment.ids, segment.masked)).target_count > 0:
                     rows.append(row)
                 if len(rows) >= size:
-                    yield start, rows
-                    start, rows = Position(start.epoch, file, number, tuple(rest.tolist())), []
-        yield start, rows + [Row(rest)] * (len(rest) > 1)
+                    yield window_start, rows
+                    window_start = DataPosition(start.epoch, file, segment.number, tuple(leftover.tolist()))
+                    rows = []
+        if len(leftover) > 1:
+            rows.append(TokenRow(leftover))
+        yield window_start, rows
 
-    def once(self, files: list[str]) -> Iterator[Row]:
-        empty = True
-        for _, rows in self._windows(files, Position(), 1):
-            empty &= not rows
+    def single_pass(self, files: list[str]) -> Iterator[TokenRow]:
+        """Read some files once, without shuffling.
+
+        Args:
+            files: The training files or the evaluation files.
+
+        Yields:
+            Their rows.
+
+        Raises:
+            ArgumentError: If they have none.
+        """
+        has_rows = False
+        for _, rows in self._windows(files, DataPosition(), 1):
+            has_rows = has_rows or bool(rows)
             yield from rows
-        if empty:
+        if not has_rows:
             raise ArgumentError(f"{', '.join(files[:3])}: there is no text in it")
 
-    def endless(self, position: Position) -> Iterator[tuple[Row, Position]]:
-        """Each training row, and the position after it."""
-        files, size = self.data.train, self.data.shuffle_window
-        next(self.once(files))
+    def training_rows(self, position: DataPosition) -> Iterator[tuple[TokenRow, DataPosition]]:
+        """Read the training files over and over, shuffled within windows.
+
+        Args:
+            position: Where to begin.
+
+        Yields:
+            Each row, and the position after it.
+        """
+        window = self.config.shuffle_window
+        next(self.single_pass(self.config.train))  # It raises if there is no row, and then the loop would spin.
         while True:
-            for start, rows in self._windows(files, position, max(1, size)):
-                if size:
-                    random.Random(repr((self.seed, *start[:3]))).shuffle(rows)
+            for start, rows in self._windows(self.config.train, position, max(1, window)):
+                if window:
+                    random.Random(repr((self.seed, start.epoch, start.file, start.segment))).shuffle(rows)
                 for index in range(start.used, len(rows)):
-                    yield rows[index], Position(*start[:4], index + 1)
-            position = Position(position.epoch + 1)
+                    yield rows[index], DataPosition(start.epoch, start.file, start.segment, start.leftover, index + 1)
+            position = DataPosition(position.epoch + 1)
 
-    def training(self, position: Position, batch: Batch, rank: int, trim: bool) -> Iterator[Share]:
-        rows = self.endless(position)
+    def training_batches(
+        self, position: DataPosition, layout: BatchLayout, rank: int, trim: bool
+    ) -> Iterator[RankBatch]:
+        """Make one rank's training batches, without end.
+
+        Args:
+            position: Where to begin.
+            layout: How a batch is divided.
+            rank: The data-parallel rank.
+            trim: Whether a batch of short rows may be narrower than `seq_len`.
+
+        Yields:
+            This rank's part of each global batch.
+        """
+        stream = self.training_rows(position)
         while True:
-            taken = list(itertools.islice(rows, batch.rows))
-            yield self._share([row for row, _ in taken], batch, rank, trim, taken[-1][1])
+            rows, positions = zip(*itertools.islice(stream, layout.rows), strict=True)
+            yield self._rank_batch(list(rows), layout, rank, trim, positions[-1])
 
-    def evaluation(self, most: int | None, batch: Batch, rank: int, trim: bool) -> Iterator[Share]:
-        rows = itertools.islice(self.once(self.data.eval), most)
-        while taken := list(itertools.islice(rows, batch.ranks * batch.micro)):
-            yield self._share(taken, batch._replace(accumulation=1), rank, trim, Position())
+    def evaluation_batches(
+        self, most_rows: int | None, layout: BatchLayout, rank: int, trim: bool
+    ) -> Iterator[RankBatch]:
+        """Make one rank's batches of the evaluation files.
 
-    def _share(self, rows: list[Row], batch: Batch, rank: int, trim: bool, position: Position) -> Share:
-        """Padding is on the right, where a causal model needs no mask for it."""
-        width = self.data.seq_len
+        Args:
+            most_rows: How many rows to take from their start, or None for all.
+            layout: How a training batch is divided. An evaluation batch is one micro-batch on each rank.
+            rank: The data-parallel rank.
+            trim: Whether a batch of short rows may be narrower than `seq_len`.
+
+        Yields:
+            This rank's part of each batch.
+        """
+        stream = itertools.islice(self.single_pass(self.config.eval), most_rows)
+        while rows := list(itertools.islice(stream, layout.ranks * layout.micro)):
+            yield self._rank_batch(rows, layout._replace(accumulation=1), rank, trim, DataPosition())
+
+    def _rank_batch(
+        self, rows: list[TokenRow], layout: BatchLayout, rank: int, trim: bool, position: DataPosition
+    ) -> RankBatch:
+        """Pad on the right, where a causal model needs no mask for it."""
+        width = self.config.seq_len
         if trim:
-            width = min(width, -(-max(len(row.ids) - 1 for row in rows) // _WIDTH_STEP) * _WIDTH_STEP)
-        inputs = np.zeros((batch.accumulation * batch.micro, width), np.int32)
-        targets = np.full_like(inputs, IGNORED)
-        for index, (ids, masked) in enumerate(rows[rank :: batch.ranks]):
-            inputs[index, : len(ids) - 1] = ids[:-1]
-            targets[index, max(1, masked) - 1 : len(ids) - 1] = ids[max(1, masked) :]
-        shape = batch.accumulation, batch.micro, width
-        return Share(inputs.reshape(shape), targets.reshape(shape), sum(row.targets for row in rows), position)
+            longest = max(len(row.ids) - 1 for row in rows)
+            width = min(width, math.ceil(longest / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE)
+        inputs = np.zeros((layout.accumulation * layout.micro, width), np.int32)
+        targets = np.full_like(inputs, IGNORE_INDEX)
+        for index, row in enumerate(rows[rank :: layout.ranks]):
+            inputs[index, : len(row.ids) - 1] = row.ids[:-1]
+            targets[index, row.first_target - 1 : len(row.ids) - 1] = row.ids[row.first_target :]
+        shape = layout.accumulation, layout.micro, width
+        return RankBatch(inputs.reshape(shape), targets.reshape(shape), sum(row.target_count for row in rows), position)

@@ -1,7 +1,6 @@
 """The model that a config names, before it is split or sharded."""
 
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
@@ -14,20 +13,51 @@ import torch
 from torch import nn
 
 from ...errors import ArgumentError
-from ..config.fields import checked
-from ..config.schema import Config
+from ..config.fields import validate
+from ..config.schema import RunConfig
 from . import hugging_face, transformer
-from .blank import Blank, without_weights
+from .deferred import DeferredModel, parameters_on_meta
 
 
-def build(config: Config, vocabulary: int) -> Blank:
+def build_model(config: RunConfig, vocab_size: int) -> DeferredModel:
+    """Build the built-in model, a Hugging Face model, or the user's own.
+
+    Args:
+        config: The run's config.
+        vocab_size: The size of the tokenizer's vocabulary.
+
+    Returns:
+        The model in training mode, and how to fill its weights. Only the user's own may have them already.
+
+    Raises:
+        ArgumentError: If the model cannot be found, or does not fit its arguments or the tokenizer.
+    """
     if config.model.kind == "hugging_face":
-        return hugging_face.build(config, vocabulary)
-    if config.model.kind == "builtin":
-        sizes = checked(transformer.Sizes, config.model.kwargs, lambda _: "the built-in model", ("model", "kwargs"))
-        with without_weights():
-            return Blank(transformer.Transformer(sizes, vocabulary), transformer.initialize, transformer.TP_PLAN)
-    name, function = config.model.name, _function(config.model.name)
+        return hugging_face.build_model(config, vocab_size)
+    if config.model.kind == "function":
+        return DeferredModel(_call_users_function(config, vocab_size))
+    sizes = validate(
+        transformer.TransformerConfig, config.model.kwargs, lambda _: "the built-in model", ("model", "kwargs")
+    )
+    with parameters_on_meta():
+        return DeferredModel(transformer.Transformer(sizes, vocab_size), transformer.initialize, transformer.TP_PLAN)
+
+
+def embeddings_in(model: nn.Module) -> list[nn.Embedding]:
+    """List a model's embeddings.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The embeddings, in the order in which they stand in it.
+    """
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def _call_users_function(config: RunConfig, vocab_size: int) -> nn.Module:
+    name = config.model.name
+    function = _import_function(name)
     try:
         inspect.signature(function).bind(**config.model.kwargs)
     except TypeError as error:
@@ -38,28 +68,30 @@ def build(config: Config, vocabulary: int) -> Blank:
         raise ArgumentError(f"{name} returned a {type(model).__name__}, expected a torch module")
     if not any(x.requires_grad for x in model.parameters()):
         raise ArgumentError(f"{name} returned a model with no parameter to train")
-    if 0 < (rows := max((each.num_embeddings for each in embeddings_in(model)), default=0)) < vocabulary:
-        raise ArgumentError(f"the tokenizer has {vocabulary} tokens, expected at most {rows}, which {name} embeds")
-    return Blank(model if model.training else model.train())  # modes that it has chosen for its parts stay
+    embedded = max((embedding.num_embeddings for embedding in embeddings_in(model)), default=0)
+    if 0 < embedded < vocab_size:
+        raise ArgumentError(f"the tokenizer has {vocab_size} tokens, expected at most {embedded}, which {name} embeds")
+    if not model.training:  # Otherwise it keeps the modes that the function has chosen for its parts.
+        model.train()
+    return model
 
 
-def embeddings_in(model: nn.Module) -> list[nn.Embedding]:
-    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
-
-
-def _function(name: str) -> Callable[..., Any]:
+def _import_function(name: str) -> Callable[..., Any]:
+    """Import "package.module:function" or "file.py:function"."""
     source, _, attribute = name.rpartition(":")
-    folder, module = (Path(source).parent, Path(source).stem) if source.endswith(".py") else (os.getcwd(), source)
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    is_file = source.endswith(".py")
+    folder = str(Path(source).parent) if is_file else os.getcwd()
+    module_name = Path(source).stem if is_file else source
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
     try:
-        loaded = importlib.import_module(module)
+        module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise ArgumentError(f"model.name is {name!r}, which cannot be imported: {error}") from None
-    if source.endswith(".py") and not os.path.samefile(loaded.__file__ or os.devnull, source):
-        raise ArgumentError(f"model.name is {name!r}, but Python has another module {module}; rename the file")
+    if is_file and not os.path.samefile(module.__file__ or os.devnull, source):
+        raise ArgumentError(f"model.name is {name!r}, but Python has another module {module_name}; rename the file")
     try:
-        function = attrgetter(attribute)(loaded)
+        function = attrgetter(attribute)(module)
     except AttributeError:
         function = None
     if not callable(function):

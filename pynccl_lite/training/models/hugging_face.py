@@ -13,14 +13,15 @@ from torch import nn
 
 from ...errors import ArgumentError, Error
 from ...parallel.sharding.meta import InitFn, default_init
-from ..config.schema import Config, Lora, Model
+from ..config.schema import LoraConfig, ModelConfig, RunConfig
 from ..data.tokenizer import Tokenizer
 from ..parallelize import DTYPES
-from .blank import Blank, without_weights
-from .pretrained import Pretrained
+from .deferred import DeferredModel, parameters_on_meta
+from .pretrained import PretrainedLoader
 
-_OF_THE_HUB = "revision", "subfolder", "cache_dir", "local_files_only", "trust_remote_code"
-_NOT_FOR_KWARGS = {
+_HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
+# Arguments of `from_pretrained` that model.kwargs may not have, and what to tell the user.
+_REFUSED_KWARGS = {
     **dict.fromkeys(("dtype", "torch_dtype"), "set distributed.model_dtype"),
     **dict.fromkeys(("device_map", "tp_plan", "low_cpu_mem_usage"), "the `distributed` section places the weights"),
     **dict.fromkeys(("quantization_config", "load_in_8bit", "load_in_4bit"), "quantized weights cannot be trained"),
@@ -30,101 +31,147 @@ _NOT_FOR_KWARGS = {
 
 
 @contextmanager
-def _using(package: str, key: str, name: str) -> Iterator[Any]:
+def _optional_package(package: str, key: str, value: str) -> Iterator[Any]:
+    """Import a package. If it is missing, or raises in the block, blame the config's key that called for it."""
     if importlib.util.find_spec(package) is None:
-        raise ArgumentError(f"{key} is {name!r}, which needs {package}: install it, or the extra 'hf'")
+        raise ArgumentError(f"{key} is {value!r}, which needs {package}: install it, or the extra 'hf'")
     try:
         yield importlib.import_module(package)
     except Error:
         raise
-    except Exception as error:  # they raise all kinds, for a wrong name as for a wrong argument
-        raise ArgumentError(f"{key} is {name!r}, which {package} refuses: {type(error).__name__}: {error}") from None
+    except Exception as error:  # These packages raise all kinds, for a wrong name as for a wrong argument.
+        raise ArgumentError(f"{key} is {value!r}, which {package} refuses: {type(error).__name__}: {error}") from None
 
 
-def _hub_options(model: Model) -> dict[str, Any]:
-    return {key: value for key, value in model.kwargs.items() if key in _OF_THE_HUB}
+def _hub_options(config: ModelConfig) -> dict[str, Any]:
+    return {key: value for key, value in config.kwargs.items() if key in _HUB_OPTIONS}
 
 
-def load_tokenizer(model: Model) -> tuple[Tokenizer, dict[str, bytes]]:
-    """With the files that it saves."""
-    key, options = ("model.name", _hub_options(model)) if model.tokenizer == model.name else ("model.tokenizer", {})
+def load_tokenizer(config: ModelConfig) -> tuple[Tokenizer, dict[str, bytes]]:
+    """Load a tokenizer from the hub or a folder.
+
+    Args:
+        config: The `model` section, with its tokenizer resolved.
+
+    Returns:
+        The tokenizer, and the content of the files that it saves, by name.
+
+    Raises:
+        ArgumentError: If it cannot be loaded, is empty, or has no token that ends a text.
+    """
+    is_the_models = config.tokenizer == config.name
+    key = "model.name" if is_the_models else "model.tokenizer"
+    options = _hub_options(config) if is_the_models else {}
+    with _optional_package("transformers", key, str(config.tokenizer)) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(config.tokenizer, **options)
+        plain_ids = tokenizer("a b", add_special_tokens=False)["input_ids"]
+        framed_ids = tokenizer("a b", add_special_tokens=True)["input_ids"]
     remedy = "name another as model.tokenizer, or `bytes`"
-    with _using("transformers", key, str(model.tokenizer)) as transformers:
-        theirs = transformers.AutoTokenizer.from_pretrained(model.tokenizer, **options)
-        plain, special = (theirs("a b", add_special_tokens=added)["input_ids"] for added in (False, True))
-    if set(plain) <= set(theirs.all_special_ids):  # for a folder with none, it makes an empty one
-        raise ArgumentError(f"{model.tokenizer} has no tokenizer; {remedy}")
-    if theirs.eos_token_id is None:
-        raise ArgumentError(f"the tokenizer of {model.tokenizer} has no token that ends a text; {remedy}")
-    encoder = theirs
-    if backend := getattr(theirs, "backend_tokenizer", None):  # which the reading process can load without torch
+    if set(plain_ids) <= set(tokenizer.all_special_ids):  # For a folder with no tokenizer, it makes an empty one.
+        raise ArgumentError(f"{config.tokenizer} has no tokenizer; {remedy}")
+    if tokenizer.eos_token_id is None:
+        raise ArgumentError(f"the tokenizer of {config.tokenizer} has no token that ends a text; {remedy}")
+    encoder = tokenizer
+    # The process that reads the data can load the backend alone without importing torch.
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
         encoder = type(backend).from_str(backend.to_str())
         encoder.no_truncation()
         encoder.no_padding()
     with tempfile.TemporaryDirectory() as folder:
-        theirs.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-    return Tokenizer(len(theirs), tuple(special[: special.index(plain[0])]), (theirs.eos_token_id,), encoder), files
+    start_ids = tuple(framed_ids[: framed_ids.index(plain_ids[0])])
+    return Tokenizer(len(tokenizer), start_ids, (tokenizer.eos_token_id,), encoder), files
 
 
-def build(config: Config, vocabulary: int) -> Blank:
-    spec, hub = config.model, _hub_options(config.model)
-    if key := next((key for key in spec.kwargs if key in _NOT_FOR_KWARGS), None):
-        raise ArgumentError(f"model.kwargs has {key}; {_NOT_FOR_KWARGS[key]}")
-    # What is frozen needs no wider master.
-    dtype = DTYPES[config.distributed.model_dtype] if spec.lora else torch.float32
-    with _using("transformers", "model.name", spec.name) as transformers:
-        theirs, rest = transformers.AutoConfig.from_pretrained(spec.name, return_unused_kwargs=True, **spec.kwargs)
-        rest = {key: value for key, value in rest.items() if key in spec.kwargs and key not in hub}
-        trust = {key: value for key, value in hub.items() if key == "trust_remote_code"}
-        with without_weights():
-            model = transformers.AutoModelForCausalLM.from_config(theirs, dtype=dtype, **trust, **rest)
-        _require_fit(config, model, vocabulary)
-        pretrained = Pretrained(spec.name, hub, model) if spec.pretrained else None
-    init = functools.partial(_initialize, None if pretrained else default_init(model))
-    if spec.lora:
-        model = _with_lora(model, spec.lora)
-    return Blank(model.train(), init, load=pretrained.load if pretrained else None)
+def build_model(config: RunConfig, vocab_size: int) -> DeferredModel:
+    """Build a causal language model on the meta device, with its LoRA adapter if it has one.
+
+    Args:
+        config: The run's config.
+        vocab_size: The size of the tokenizer's vocabulary.
+
+    Returns:
+        The model, and how to fill its weights.
+
+    Raises:
+        ArgumentError: If it cannot be built, or cannot be trained with this config.
+    """
+    name = config.model.name
+    kwargs = config.model.kwargs
+    hub_options = _hub_options(config.model)
+    for key in kwargs:
+        if key in _REFUSED_KWARGS:
+            raise ArgumentError(f"model.kwargs has {key}; {_REFUSED_KWARGS[key]}")
+    # Under LoRA the model is frozen, and needs no fp32 master weights.
+    dtype = DTYPES[config.distributed.model_dtype] if config.model.lora else torch.float32
+    with _optional_package("transformers", "model.name", name) as transformers:
+        their_config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **kwargs)
+        model_kwargs = {key: value for key, value in unused.items() if key in kwargs and key not in hub_options}
+        if "trust_remote_code" in hub_options:
+            model_kwargs["trust_remote_code"] = hub_options["trust_remote_code"]
+        with parameters_on_meta():
+            model = transformers.AutoModelForCausalLM.from_config(their_config, dtype=dtype, **model_kwargs)
+        _require_trainable(config, model, vocab_size)
+        loader = PretrainedLoader(name, hub_options, model) if config.model.pretrained else None
+    init_fn = functools.partial(_initialize, None if loader else default_init(model))
+    if config.model.lora:
+        model = _with_lora(model, config.model.lora)
+    return DeferredModel(model.train(), init_fn, load_pretrained=loader.load if loader else None)
 
 
-def _require_fit(config: Config, model: Any, vocabulary: int) -> None:
-    name, text = config.model.name, model.config.get_text_config()
+def _require_trainable(config: RunConfig, model: Any, vocab_size: int) -> None:
+    name = config.model.name
+    text_config = model.config.get_text_config()
     if getattr(model.config, "quantization_config", None):
         raise ArgumentError(f"{name} is quantized, expected weights in floating point")
-    masks = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
-    if masks == {False} and not getattr(text, "is_decoder", True):
+    causal_flags = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
+    if causal_flags == {False} and not getattr(text_config, "is_decoder", True):
         raise ArgumentError(
             f"{name} is an encoder, which would see its targets; add `is_decoder: true` to model.kwargs"
         )
-    if vocabulary > (rows := len(model.get_input_embeddings().weight)):
-        raise ArgumentError(f"the tokenizer has {vocabulary} tokens, expected at most {rows}, which {name} has")
-    if 0 < (longest := getattr(text, "max_position_embeddings", None) or 0) < config.data.seq_len:
+    embedded = len(model.get_input_embeddings().weight)
+    if vocab_size > embedded:
+        raise ArgumentError(f"the tokenizer has {vocab_size} tokens, expected at most {embedded}, which {name} has")
+    longest = getattr(text_config, "max_position_embeddings", None) or 0
+    if 0 < longest < config.data.seq_len:
         raise ArgumentError(f"data.seq_len is {config.data.seq_len}, expected at most {longest}, which {name} takes")
 
 
-def _with_lora(model: Any, lora: Lora) -> Any:
+def _with_lora(model: Any, lora: LoraConfig) -> Any:
     targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
-    paths = [f".{path}" for path, _ in model.named_modules()]
-    for target in targets if isinstance(targets, list) else ():  # peft is content if one of them matches
-        if not any(path.endswith(f".{target}") for path in paths):
-            layers = {path.rpartition(".")[2] for path, each in model.named_modules() if _is_matrix(each)}
+    if isinstance(targets, list):
+        _require_targets(model, targets)
+    with _optional_package("peft", "model.lora", str(lora)) as peft:
+        their_config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.r,
+            lora_alpha=lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=targets,
+            fan_in_fan_out=any(hasattr(module, "nf") for module in model.modules()),  # GPT-2's Conv1D is transposed.
+        )
+        return peft.get_peft_model(model, their_config)
+
+
+def _require_targets(model: nn.Module, targets: list[str]) -> None:
+    """peft is content if one of them matches, and would pass over a misspelt one."""
+    for target in targets:
+        if not any(f".{path}".endswith(f".{target}") for path, _ in model.named_modules()):
+            layers = {path.rpartition(".")[2] for path, module in model.named_modules() if _has_a_matrix(module)}
             raise ArgumentError(
                 f"model.lora.target_modules has {target!r}, expected some of {', '.join(sorted(layers))}"
             )
-    with _using("peft", "model.lora", str(lora)) as peft:
-        options = {"r": lora.r, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "target_modules": targets}
-        transposed = any(hasattr(module, "nf") for module in model.modules())
-        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=transposed, **options))
 
 
-def _is_matrix(module: nn.Module) -> bool:
+def _has_a_matrix(module: nn.Module) -> bool:
     return any(x.ndim == 2 for x in module.parameters(recurse=False))
 
 
-def _initialize(at_random: InitFn | None, module: Any) -> None:
-    """Without `at_random` the weights are about to be loaded."""
-    if at_random:
-        at_random(module)
+def _initialize(random_init: InitFn | None, module: Any) -> None:
+    """Without `random_init` the weights are zeroed, since pretrained ones are about to be loaded."""
+    if random_init:
+        random_init(module)
     else:
         for x in module.parameters(recurse=False):
             x.zero_()
