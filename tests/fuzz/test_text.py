@@ -77,7 +77,8 @@ ADDRESSES = st.builds(Address, NAMES | st.ip_addresses(v=4).map(str) | IPV6, st.
 def assert_is_a_host(host):
     if ":" in host:
         socket.inet_pton(socket.AF_INET6, host.partition("%")[0])
-    assert host and not host.strip(NAME_CHARACTERS + ":%" * (":" in host))
+    allowed = NAME_CHARACTERS + ":%" if ":" in host else NAME_CHARACTERS
+    assert host and not host.strip(allowed)
 
 
 @fewer(2)

@@ -1,11 +1,10 @@
 """A training run in which a rank is killed again and again, at any moment from its start to a save."""
 
-import os
 import random
-import signal
 import time
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 import pynccl_lite as pl
 
@@ -14,13 +13,13 @@ from ..programs import finish, python, start
 from ..training.runs import assert_alike, write_config
 from ..training.test_command import TRAIN, descendants, is_running, steps_made
 
-KILLS, SECONDS_TO_END = 50, 30
+KILLS = 50
+SECONDS_TO_END = 30
 
 
 def ranks_of(pid):
-    with suppress(OSError):
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return [int(child) for child in children if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()]
+    with suppress(psutil.Error):
+        return [child for child in psutil.Process(pid).children() if "spawn_main" in " ".join(child.cmdline())]
     return []
 
 
@@ -28,17 +27,17 @@ def newest(folder):
     return max(folder.glob("checkpoints/*/manifest.json"), default=None)
 
 
-def kill_a_rank(process, folder, chance):
+def kill_a_rank(process, folder, rng):
     """A fifth of the kills come while it starts or loads, and the rest while it steps or saves."""
     before = newest(folder)
     until(lambda: len(ranks_of(process.pid)) == 2, 60)
-    if chance.random() < 0.2:
-        time.sleep(chance.uniform(0, 4))
+    if rng.random() < 0.2:
+        time.sleep(rng.uniform(0, 4))
     else:
         until(lambda: newest(folder) != before, 120)
-        time.sleep(chance.uniform(0, 0.15))
+        time.sleep(rng.uniform(0, 0.15))
     family = descendants(process.pid)
-    os.kill(chance.choice(ranks_of(process.pid)), signal.SIGKILL)
+    rng.choice(ranks_of(process.pid)).kill()
     process.wait(SECONDS_TO_END)
     until(lambda: not any(map(is_running, family)), SECONDS_TO_END)
 
@@ -52,11 +51,12 @@ def test_50_kills_lose_no_checkpoint(tmp_path):
     }
     config = write_config(tmp_path, model=model, distributed={"spawn_method": None}, **sections)
     command, folder = (*TRAIN, "--config", config, "--ranks", 2, "--device", "cpu", "--output-dir"), tmp_path / "run"
-    chance, saved, within_a_save = random.Random(0), 0, 0
+    rng = random.Random(0)
+    saved = within_a_save = 0
     for kill in range(KILLS):
         process, left_before = start(*command, folder), set(folder.glob("checkpoints/*"))
         try:
-            kill_a_rank(process, folder, chance)
+            kill_a_rank(process, folder, rng)
         finally:
             process.kill()
         result = finish(process, 1)
@@ -67,7 +67,9 @@ def test_50_kills_lose_no_checkpoint(tmp_path):
             assert max([saved, *announced]) <= step <= steps_made(folder)
             pl.export_checkpoint(manifest.parent, tmp_path / f"{kill}.safetensors")  # which verifies it
             left = set(folder.glob("checkpoints/*"))
-            saved, within_a_save = step, within_a_save + (len(left) > 1 and left != left_before)
+            saved = step
+            if len(left) > 1 and left != left_before:
+                within_a_save += 1
         assert manifest or not (saved or announced)
     assert within_a_save
     print(f"{within_a_save} kills came within a save; the last checkpoint was of step {saved}")

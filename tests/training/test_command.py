@@ -5,20 +5,23 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
+from typer.testing import CliRunner
 
 import pynccl_lite as pl
+from pynccl_lite.cli import app
 from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.training.config.arguments import TrainArguments, merge_config
 from pynccl_lite.training.config.plan import make_plan
 from pynccl_lite.training.job import make_job
 from pynccl_lite.training.start import dry_run
 
-from ..jobs import ON_EACH_DEVICE, until
+from ..jobs import until
 from ..programs import ROOT, finish, python, start, torchrun
-from .runs import EXAMPLES, assert_alike, bigram, column, write_config
+from .runs import EXAMPLES, assert_alike, bigram, column, run, write_config
 
 TRAIN = "-m", "pynccl_lite", "train"
 OWN = {"name": "tests.training.runs:bigram", "kwargs": {}}
@@ -33,61 +36,61 @@ def steps_made(folder):
 
 
 def descendants(pid):
-    children = [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
-    return children + [each for child in children for each in descendants(child)]
+    return psutil.Process(pid).children(recursive=True)
 
 
-def is_running(pid):
+def is_running(process):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
-@ON_EACH_DEVICE
-def test_killed_and_warned_it_ends_with_the_weights_of_an_unbroken_run(tmp_path, device):
+@pytest.mark.sizes(2)
+def test_killed_and_warned_it_ends_with_the_weights_of_an_unbroken_run(tmp_path, ranks, place):
+    """The unbroken run is made on the shared ranks, which have one thread each."""
     model = {"kwargs": {"width": 32, "layers": 1, "heads": 2, "dropout": 0.1}}
-    config = write_config(
-        tmp_path, model=model, training={"steps": 60}, checkpoint={"every": 7}, distributed={"spawn_method": None}
-    )
-    command, folder = (*TRAIN, "--config", config, *on_two(device), "--output-dir"), tmp_path / "parts"
-    whole, first = start(*command, tmp_path / "whole"), start(*command, folder)
+    sections = {"model": model, "training": {"steps": 60}, "checkpoint": {"every": 7}}
+    config, folder = write_config(tmp_path, distributed={"spawn_method": None}, **sections), tmp_path / "parts"
+    command = *TRAIN, "--config", config, *on_two(place[0]), "--output-dir", folder
+    env = {"OMP_NUM_THREADS": 1}
+
+    killed = start(*command, env=env)
     try:
-        until(lambda: steps_made(folder) > 9 or first.poll(), 120)
-        family = descendants(first.pid)
+        until(lambda: steps_made(folder) > 9 or killed.poll(), 120)
+        family = descendants(killed.pid)
     finally:
-        first.kill()
-    finish(first, -signal.SIGKILL)
+        killed.kill()
+    finish(killed, -signal.SIGKILL)
     until(lambda: not any(map(is_running, family)))
     made = steps_made(folder)
     assert len(family) >= 4 and made < 50
-    second = start(*command, folder, "--json", tmp_path / "result.json")
+
+    warned = start(*command, "--json", tmp_path / "result.json", env=env)
     try:
-        until(lambda: steps_made(folder) > made or second.poll(), 120)
+        until(lambda: steps_made(folder) > made or warned.poll(), 120)
     finally:
-        second.send_signal(signal.SIGUSR2)
-    assert "resuming after step" in finish(second).stdout
+        warned.send_signal(signal.SIGUSR2)
+    assert "resuming after step" in finish(warned).stdout
     result = json.loads((tmp_path / "result.json").read_text())
-    assert (
-        result["stopped"]
-        and result["step"] == steps_made(folder)
-        and result["checkpoint"].endswith(str(result["step"]))
-    )
-    assert "step 60/60  loss" in python(*command, folder).stdout
-    finish(whole)
+    assert result["stopped"] and result["step"] == steps_made(folder)
+    assert result["checkpoint"].endswith(str(result["step"]))
+
+    assert "step 60/60  loss" in python(*command, env=env).stdout
+    ranks(run, tmp_path, "whole", **sections)
     assert_alike(folder, tmp_path / "whole", 0)
 
 
-def test_a_dry_run_starts_and_writes_nothing(tmp_path):
-    flags = "--num_gpus", 4, "--device", "cpu", "--dry_run", "--set", "distributed.tp_size=2", "--json", "plan.json"
-    out = python(*TRAIN, "--config", EXAMPLES / "tiny.yaml", "--strategy", "zero1", *flags, cwd=tmp_path).stdout
-    assert (
-        "dp_replicate 1 x dp_shard 2 x tp 2 = 4" in out and "  lr: 0.005\n" in out and "estimated memory a rank" in out
-    )
-    plan, count = (
-        json.loads((tmp_path / "plan.json").read_text()),
-        2 * 256 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 192 + 128) + 64,
-    )
+def test_a_dry_run_starts_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "--strategy zero1 --num_gpus 4 --device cpu --dry_run --set distributed.tp_size=2 --json plan.json"
+    with mock.patch.dict(os.environ):
+        done = CliRunner().invoke(app, ["train", "--config", str(EXAMPLES / "tiny.yaml"), *flags.split()])
+    assert done.exit_code == 0, done.exception
+    for part in ("dp_replicate 1 x dp_shard 2 x tp 2 = 4", "  lr: 0.005\n", "estimated memory a rank"):
+        assert part in done.stdout
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    count = 2 * 256 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 192 + 128) + 64
     assert plan["parameters"] == count and plan["estimated_bytes"]["optimizer"] == 8 * count // 4
     assert os.listdir(tmp_path) == ["plan.json"]
 
@@ -122,17 +125,8 @@ def test_on_a_terminal_with_variables_and_safe(tmp_path):
     env = {"preset": "Safe", "GREETING": "hello", "SWITCH": False, "NCCL_ALGO": "Tree"}
     config = write_config(tmp_path, model=OWN | {"name": f"{__name__}:spy"}, env=env)
     ours, theirs = pty.openpty()
-    command = [
-        sys.executable,
-        *TRAIN,
-        "--config",
-        config,
-        "--safe",
-        "--device",
-        "cpu",
-        "--output-dir",
-        tmp_path / "run",
-    ]
+    flags = "--config", config, "--safe", "--device", "cpu", "--output-dir", tmp_path / "run"
+    command = [sys.executable, *TRAIN, *flags]
     try:
         subprocess.run(command, stdout=theirs, cwd=ROOT, env=os.environ | {"TERM": "xterm"}, timeout=150, check=True)
         shown = re.sub(r"\x1b\[[\d;?]*\w", "", os.read(ours, 1 << 16).decode())
