@@ -43,7 +43,7 @@ def calls(step):
     return "".join(nccl(rank, f"{call} comm 0x55d0{rank}000 [nranks=8] stream 0x55e0{rank}000") for rank in RANKS)
 
 
-# Each kind's opening, the text of one step, and what is done to it.
+# For each kind of log: its first lines, a function that gives the text of one step, and how that is encoded.
 KINDS = {
     "training": ("", training, str.encode),
     "set-up": ("", set_up, str.encode),
@@ -60,12 +60,15 @@ KINDS = {
 
 
 def measure(kind, megabytes, folder):
+    """Write a log of one kind with a failure at its end, and print how fast the command finds that."""
     opening, step, encode = KINDS[kind]
-    piece, log, size = encode("".join(map(step, range(2000)))), folder / "job.log", 0
+    steps = encode("".join(map(step, range(2000))))
+    log = folder / "job.log"
+    size = 0
     with gzip.open(log, "wb", 1) if kind == "gzip" else open(log, "wb") as file:
         file.write(encode(opening))
         while size < megabytes * 1e6:
-            size += file.write(piece)
+            size += file.write(steps)
         file.write(encode(FAILURE))
     command = [sys.executable, "-m", "pynccl_lite", "explain", log, "--json", "-"]
     start = time.perf_counter()
