@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pynccl_lite import cuda
-from pynccl_lite.cluster.environment import of_the_job
+from pynccl_lite.cluster.environment import is_job_variable
 
 from . import fakes
 from .arrays import Arrays
@@ -24,7 +24,7 @@ os.environ["NCCL_RAS_ENABLE"] = "0"
 os.environ.update(
     OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1"
 )  # idle threads would spin on cores that ranks need
-for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "PYNCCL_LITE_TOKEN", *filter(of_the_job, os.environ)):
+for name in ("NCCL_COMM_ID", "NCCL_TESTS_MIN_BW", "PYNCCL_LITE_TOKEN", *filter(is_job_variable, os.environ)):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles the package anew
 

@@ -3,9 +3,9 @@
 from ..comm import Communicator
 from ..comm.start import start_or_join
 from .files import OutputFiles
-from .settings import Sizes, SweepSettings
+from .settings import SizeRange, SweepSettings
 
-__all__ = ["OutputFiles", "Sizes", "SweepSettings", "run"]
+__all__ = ["OutputFiles", "SizeRange", "SweepSettings", "run"]
 
 
 def run(settings: SweepSettings, files: OutputFiles) -> bool:

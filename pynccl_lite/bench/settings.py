@@ -50,7 +50,7 @@ def parse_size(text: str, flag: str) -> int:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeRange:
     """The sizes of a sweep, in bytes. Iterating gives them from `first` up to at most `last`."""
 
     first: int
@@ -61,7 +61,7 @@ class Sizes:
     @classmethod
     def from_flags(
         cls, minbytes: str | None, maxbytes: str | None, stepbytes: str | None, stepfactor: int | None, *, large: bool
-    ) -> "Sizes":
+    ) -> "SizeRange":
         """Read the flags that choose the sizes. Each is None if it was not given.
 
         Args:
@@ -114,7 +114,7 @@ class SweepSettings:
     roots: Sequence[int]
     array: str  # "torch", "cupy" or "numpy"
     min_bus_bw: float | None  # GB/s; a collective whose average is lower fails the sweep
-    sizes: Sizes
+    sizes: SizeRange
     iters: int
     warmup_iters: int
     agg_iters: int  # the operations in one group

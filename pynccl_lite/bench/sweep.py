@@ -18,7 +18,7 @@ from .buffers import SweepBuffers, slot_bytes
 from .collectives import COLLECTIVES, OpArgs
 from .measure import Measurement
 from .report import CollectiveResult, SweepReport, SweepRow
-from .settings import TYPE_NAMES, Sizes, SweepSettings
+from .settings import TYPE_NAMES, SizeRange, SweepSettings
 
 
 def run_sweep(comm: Communicator, settings: SweepSettings) -> SweepReport:
@@ -123,7 +123,7 @@ def _measure_rows(comm: Communicator, settings: SweepSettings, buffers: SweepBuf
 
     # The warm-up covers the whole range, because NCCL connects each algorithm when a size first needs it.
     for dtype, op, root in variants:
-        for nbytes in Sizes(settings.sizes.first, settings.sizes.last, factor=2):
+        for nbytes in SizeRange(settings.sizes.first, settings.sizes.last, factor=2):
             measurement(nbytes, dtype, op, root, in_place=False).warm_up()
         comm.synchronize()
 

@@ -84,7 +84,7 @@ def bench(
     ] = None,
 ) -> None:
     """Measure bus bandwidth, with the flags and the table of nccl-tests."""
-    from ..bench import OutputFiles, Sizes, SweepSettings, run
+    from ..bench import OutputFiles, SizeRange, SweepSettings, run
     from ..cluster.launch.placement import choose_ranks
 
     placement = choose_ranks(ranks, device, share_gpu, timeout, fewest=2)
@@ -96,7 +96,7 @@ def bench(
         root=root,
         array=array,
         min_busbw=min_busbw,
-        sizes=Sizes.from_flags(minbytes, maxbytes, stepbytes, stepfactor, large=placement.has_own_gpus),
+        sizes=SizeRange.from_flags(minbytes, maxbytes, stepbytes, stepfactor, large=placement.has_own_gpus),
         iters=iters,
         warmup_iters=warmup_iters,
         agg_iters=agg_iters,

@@ -40,9 +40,9 @@ def launch(
     interpreter = [sys.executable, "-m"] if module else [sys.executable]
     command = [*interpreter, script, *(args or [])]
 
-    with launcher.planned(place) as jobs:
+    with launcher.plan_ranks(place) as jobs:
         presets = {job.rank: environment.missing_settings(preset or [], job) for job in jobs}
-        loopback = {} if place.launched else environment.on_loopback()
+        loopback = {} if place.launched else environment.loopback_variables()
         variables = {job.rank: job_variables | loopback for job, job_variables in jobs.items()}
         if dry_run:
             for rank in variables:

@@ -181,7 +181,7 @@ def apply_preset(*names: str) -> list[Setting]:
 # Ranks on one machine
 
 
-def sharing_a_gpu(rank: int) -> dict[str, str]:
+def shared_gpu_variables(rank: int) -> dict[str, str]:
     """Choose variables under which NCCL accepts several ranks on one GPU.
 
     It does if it believes them to be on different machines, joined by sockets.
@@ -192,10 +192,10 @@ def sharing_a_gpu(rank: int) -> dict[str, str]:
     Returns:
         The variables to set, before that process's first NCCL communicator.
     """
-    return {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1", **on_loopback()}
+    return {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1", **loopback_variables()}
 
 
-def on_loopback() -> dict[str, str]:
+def loopback_variables() -> dict[str, str]:
     """Choose variables that keep NCCL's sockets on loopback.
 
     Returns:
@@ -209,7 +209,7 @@ def on_loopback() -> dict[str, str]:
 # Hiding a job from its children
 
 
-def of_the_job(name: str) -> bool:
+def is_job_variable(name: str) -> bool:
     """Tell whether a variable belongs to this job, so that another job must not inherit it.
 
     Args:
@@ -231,7 +231,7 @@ def clean_env() -> Iterator[None]:
 
     A job that is started in the block is then a job of its own, and does not take itself for a rank of this one.
     """
-    names = [name for name in os.environ if of_the_job(name)]
+    names = [name for name in os.environ if is_job_variable(name)]
     hidden = {name: os.environ.pop(name) for name in names}
     try:
         yield

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..cluster.address import LOOPBACK, Address, listen, parse_address
 from ..cluster.deadline import Deadline
-from ..cluster.environment import on_loopback, sharing_a_gpu
+from ..cluster.environment import loopback_variables, shared_gpu_variables
 from ..cluster.job import detect
 from ..cluster.launch.placement import Placement
-from ..cluster.launch.spawn import pickled, run_ranks
+from ..cluster.launch.spawn import pickle_for_ranks, run_ranks
 from ..cluster.rendezvous import framing
 from ..cluster.rendezvous.endpoint import Endpoint, endpoint_at, endpoint_of
 from ..errors import ArgumentError
@@ -143,7 +143,7 @@ def spawn(
     if not callable(fn) or not isinstance(args, tuple | list):
         raise ArgumentError(f"spawn: got {fn!r} and args={args!r}, expected a function and a tuple")
     options = checked_options(timeout, check, on_failure, watch, nvtx, config)
-    pickled(on_failure)  # only to refuse one that cannot be
+    pickle_for_ranks(on_failure)  # only to refuse one that cannot be
     job = _SpawnedJob(
         world_size=world_size,
         token=os.environ.get(framing.TOKEN_VARIABLE) or os.urandom(32).hex(),
@@ -182,7 +182,7 @@ class _SpawnedJob(NamedTuple):
 
     def join(self, endpoint: Endpoint, rank: int) -> Communicator:
         os.environ[framing.TOKEN_VARIABLE] = self.token
-        os.environ.update(on_loopback())
+        os.environ.update(loopback_variables())
         index = _take_device(self.device, rank, rank, self.share_gpu)
         return _meet(lambda _: endpoint, rank, self.world_size, index, self.options)
 
@@ -197,7 +197,7 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: bool) ->
     """Choose the device of a process that is one rank, and make it the current one."""
     if share_gpu:
         index = choose_device(_device_to_share(device), preferred=0, keep_current=False)
-        os.environ.update(sharing_a_gpu(rank))
+        os.environ.update(shared_gpu_variables(rank))
     else:
         index = choose_device(device, preferred=local_rank, keep_current=False)
     if index != HOST:

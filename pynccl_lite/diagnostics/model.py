@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..comm import Communicator, Mesh
 from ..errors import ArgumentError, name_ranks
 from ..parallel.packing import bytes_of
-from ..parallel.sharding.guards import places_of
+from ..parallel.sharding.registry import shard_specs_of
 
 _CHUNK = 1 << 21  # Elements that are looked at together, which bounds the memory needed.
 
@@ -115,7 +115,7 @@ def _gather_shards(
     """For each tensor, by its pipeline stage and its name: what the ranks hold of each of its shards."""
     comm = mesh.comm if isinstance(mesh, Mesh) else mesh
     own_stage = mesh["pp"].rank if isinstance(mesh, Mesh) else 0
-    places = places_of(model)
+    places = shard_specs_of(model)
     own = [
         (own_stage, name, str(places.get(x)), *_stats_and_checksum(x, with_checksum=comm is not None))
         for name, x in (*model.named_parameters(), *model.named_buffers())

@@ -11,7 +11,7 @@ from .regions import copy_to_region, gather_from_region, reduce_from_region
 from .tp_shard import TPShard
 
 
-class Split(nn.Module):
+class TPMixin(nn.Module):
     """The base of the mixins, and so of every module that `tensor_parallel` has changed."""
 
     tp_comm: Communicator
@@ -24,7 +24,7 @@ class Split(nn.Module):
         module.__class__ = _mixed_class(cls, type(module))
 
 
-def _make_mixed_class(mixin: Any, original: Any) -> type[Split]:
+def _make_mixed_class(mixin: Any, original: Any) -> type[TPMixin]:
     name = mixin.__name__.removesuffix("Mixin") + original.__name__  # such as ColwiseLinear
     return type(name, (mixin, original), {})
 
@@ -37,7 +37,7 @@ def is_transposed(module: nn.Module) -> bool:
     return hasattr(module, "nf")
 
 
-class ColwiseMixin(Split):
+class ColwiseMixin(TPMixin):
     """For a linear layer that is split by its outputs."""
 
     tp_output_sizes: tuple[int, ...]  # of each rank
@@ -49,7 +49,7 @@ class ColwiseMixin(Split):
         return y
 
 
-class RowwiseMixin(Split):
+class RowwiseMixin(TPMixin):
     """For a linear layer that is split by its inputs. The bias is added once, after the sum."""
 
     weight: Tensor
@@ -71,7 +71,7 @@ class RowwiseMixin(Split):
         return y + self.bias.to(y.dtype)  # under autocast the two dtypes differ
 
 
-class VocabularyMixin(Split):
+class VocabularyMixin(TPMixin):
     """For an embedding that is split by its rows."""
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class VocabularyMixin(Split):
         return reduce_from_region(embedded.masked_fill(~is_local.unsqueeze(-1), 0), self.tp_comm)
 
 
-class ReplicatedMixin(Split):
+class ReplicatedMixin(TPMixin):
     """For a module inside a region that keeps its full parameters, whose gradients must then be summed.
 
     Its forward runs on a proxy that has the same attributes, but reads each parameter through `copy_to_region`.
@@ -104,7 +104,7 @@ class ReplicatedMixin(Split):
         return self.tp_proxy.forward(*args, **kwargs)  # type: ignore[union-attr]
 
 
-class _ProxyMixin(Split):
+class _ProxyMixin(TPMixin):
     """For the proxy of a replicated module."""
 
     def __getattr__(self, name: str) -> Any:

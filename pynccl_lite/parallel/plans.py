@@ -11,7 +11,7 @@ from torch import nn
 from ..errors import ArgumentError
 from .styles import STYLES_BY_NAME, Colwise, Style
 
-Plan = Mapping[str, str | Style]  # by a pattern of module paths
+TPPlan = Mapping[str, str | Style]  # by a pattern of module paths
 
 _GPT2 = {
     "h.*.attn.c_attn": "packed_qkv",
@@ -79,7 +79,7 @@ def _warn_of_omitted_parameters(model: nn.Module, styles: dict[str, Style]) -> N
         )
 
 
-def styles_by_path(model: nn.Module, plan: Plan) -> dict[str, Style]:
+def styles_by_path(model: nn.Module, plan: TPPlan) -> dict[str, Style]:
     """Resolve a plan's patterns to module paths, and its style names to styles.
 
     Raises:

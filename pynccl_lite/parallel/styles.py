@@ -21,7 +21,7 @@ _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", 
 class ModuleChange:
     """What splitting does to one module, on one rank."""
 
-    mixin: type[layers.Split]
+    mixin: type[layers.TPMixin]
     shards: dict[str, TPShard]  # by parameter name
     attributes: dict[str, Any]  # to set on the module
     parent_attributes: dict[str, Any] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..comm import Communicator, Mesh, agreement
 from ..errors import ArgumentError
 from . import layers
-from .plans import Plan, parent_path, plan_for, styles_by_path
+from .plans import TPPlan, parent_path, plan_for, styles_by_path
 from .styles import ModuleChange, Style
 from .tp_shard import TPShard, tp_shards_of
 from .weights import broadcast_weights
@@ -20,7 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _MAX_BUFFERS_SHOWN = 4
 
 
-def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None = None, *, sync: bool = True) -> Model:
+def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: TPPlan | None = None, *, sync: bool = True) -> Model:
     """Split the modules that a plan names among the ranks, in place. Every rank calls it.
 
     The model then takes and returns what it did before, given the same input on all tensor-parallel ranks.
@@ -44,7 +44,7 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None =
         raise ArgumentError(f"tensor_parallel: got {got}, expected a torch module and a Mesh or Communicator")
     sync = sync and comm.world_size > 1
     with agreement.local_checks(comm if sync else None, "tensor_parallel"):
-        styles, changes, shards = changes_of(model, plan, comm.rank, comm.world_size)
+        styles, changes, shards = resolve_plan(model, plan, comm.rank, comm.world_size)
     if sync:
         _sync_with_first_rank(model, styles, comm)
 
@@ -60,8 +60,8 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: Plan | None =
     return model
 
 
-def changes_of(
-    model: nn.Module, plan: Plan | None, rank: int, world_size: int
+def resolve_plan(
+    model: nn.Module, plan: TPPlan | None, rank: int, world_size: int
 ) -> tuple[dict[str, Style], dict[str, ModuleChange], dict[nn.Parameter, TPShard]]:
     """Work out what `tensor_parallel` would do on one rank, and change nothing.
 
@@ -117,7 +117,7 @@ def _parent(model: nn.Module, path: str) -> nn.Module | None:
 def _checked_change(model: nn.Module, path: str, style: Style, rank: int, world_size: int) -> ModuleChange:
     module, parent = model.get_submodule(path), _parent(model, path)
     try:
-        if isinstance(module, layers.Split):
+        if isinstance(module, layers.TPMixin):
             raise ArgumentError("is split already")
         if "forward" in vars(module):
             raise ArgumentError("has had its forward replaced, which would bypass ours; do that after the split")
@@ -149,7 +149,7 @@ def _shards_by_parameter(model: nn.Module, changes: dict[str, ModuleChange]) -> 
 
 def _apply_change(model: nn.Module, path: str, change: ModuleChange, style: Style, comm: Communicator) -> None:
     module = model.get_submodule(path)
-    if not isinstance(module, layers.Split):  # one module may have two paths
+    if not isinstance(module, layers.TPMixin):  # one module may have two paths
         change.mixin.mix_into(module)
     vars(module).update(change.attributes, tp_comm=comm, tp_shards=change.shards, tp_style=style)
     for name, value in change.parent_attributes.items():

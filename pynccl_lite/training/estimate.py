@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..parallel.sharding.units import find_units, owned_parameters
-from ..parallel.tensor import changes_of
+from ..parallel.tensor import resolve_plan
 from .job import TrainingJob
 from .models import build_model, embeddings_in
 from .parallelize import DTYPES
@@ -44,7 +44,7 @@ def estimate_memory(job: TrainingJob) -> MemoryEstimate:
     shards = job.plan.mesh["dp_shard"]
     model, _, tp_plan, _ = build_model(config, job.dataset.tokenizer.size)
     if tp_size > 1:
-        changes_of(model, config.model.tp_plan or tp_plan, 0, tp_size)  # Only so that it raises as the run would.
+        resolve_plan(model, config.model.tp_plan or tp_plan, 0, tp_size)  # Only so that it raises as the run would.
     root, *units = map(_count, owned_parameters(model, find_units(model, distributed.units, True)).values())
     largest_unit = max(units, default=0)
     total = _count(model.parameters())

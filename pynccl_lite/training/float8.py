@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ArgumentError
-from ..parallel.layers import Split
+from ..parallel.layers import TPMixin
 
 _SIZE_MULTIPLE = 16
 _LEAST_CAPABILITY = (8, 9)
@@ -112,6 +112,6 @@ def _require_convertible(path: str, layer: nn.Linear) -> None:
     if any(size % _SIZE_MULTIPLE for size in layer.weight.shape):
         shape = " x ".join(map(str, layer.weight.shape))
         raise ArgumentError(f"{path} is {shape}, expected multiples of 16 for float8; {remedy}")
-    is_split_linear = isinstance(layer, Split) and nn.Linear in type(layer).__bases__
+    is_split_linear = isinstance(layer, TPMixin) and nn.Linear in type(layer).__bases__
     if type(layer) is not nn.Linear and not is_split_linear:
         raise ArgumentError(f"{path} is a {type(layer).__name__}, expected nn.Linear; {remedy}")

@@ -15,7 +15,7 @@ import yaml
 from ..errors import ArgumentError
 from ..parallel.checkpoint.export import TOKENIZER
 from ..parallel.checkpoint.schema import DATA_FILE
-from ..parallel.checkpoint.schema import NAME as MANIFEST
+from ..parallel.checkpoint.schema import MANIFEST_NAME as MANIFEST
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 _TEMPORARY_FILE = re.compile(rf"{MANIFEST}\.new|\.tmp\w{{6}}")  # safetensors makes the second kind.

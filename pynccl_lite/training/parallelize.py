@@ -12,7 +12,7 @@ from ..comm import Communicator, Mesh
 from ..comm.mesh import resolved_shape
 from ..errors import ArgumentError
 from ..parallel import ops, tensor_parallel
-from ..parallel.plans import Plan
+from ..parallel.plans import TPPlan
 from ..parallel.sharding import shard
 from ..parallel.sharding.meta import InitFn
 from ..parallel.sharding.units import Units, find_units
@@ -32,7 +32,7 @@ def parallelize(
     config: Mapping[str, Any],
     *,
     units: Units = None,
-    tp_plan: Plan | None = None,
+    tp_plan: TPPlan | None = None,
     no_recompute_ops: Iterable[Any] | None = None,
     init_fn: InitFn | None = None,
 ) -> Model:

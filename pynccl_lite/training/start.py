@@ -126,7 +126,7 @@ def run(job: TrainingJob) -> dict[str, Any]:
     if placement.launched:
         return start_or_join(placement, _run_rank, job)
     if placement.ranks == 1:
-        os.environ.update(environment.on_loopback())
+        os.environ.update(environment.loopback_variables())
         return start_or_join(dataclasses.replace(placement, launched=True), _run_rank, job)
     with _forwarding_signals():
         return start_or_join(placement, _run_rank, job)

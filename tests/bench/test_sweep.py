@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from pynccl_lite.bench import Sizes, SweepSettings, patterns
+from pynccl_lite.bench import SizeRange, SweepSettings, patterns
 from pynccl_lite.bench.collectives import REDUCED
 from pynccl_lite.bench.settings import parse_size
 from pynccl_lite.bench.sweep import run_sweep
@@ -24,7 +24,7 @@ def run(comm, xp, nbytes, **flags):
     flags = operation | loop | flags
     placement = Placement(comm.world_size, comm.device.type, False, 60)
     settings = SweepSettings.from_flags(
-        placement, array=xp.library, min_busbw=None, sizes=Sizes(nbytes, nbytes), **flags
+        placement, array=xp.library, min_busbw=None, sizes=SizeRange(nbytes, nbytes), **flags
     )
     report = run_sweep(comm, settings)
     assert report.engine == comm.engine

@@ -13,7 +13,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pynccl_lite as pl
-from pynccl_lite.bench.settings import Sizes, parse_size
+from pynccl_lite.bench.settings import SizeRange, parse_size
 from pynccl_lite.cluster import detect
 from pynccl_lite.cluster.address import Address, parse_address
 from pynccl_lite.cluster.hostlist import hosts
@@ -170,7 +170,7 @@ def test_size_equals_decimal_arithmetic(text):
 def test_sweep_is_refused_or_rises_between_its_ends(flags, factor):
     try:
         with bounded():
-            sizes = list(itertools.islice(Sizes.from_flags(*flags, factor, large=False), MANY))
+            sizes = list(itertools.islice(SizeRange.from_flags(*flags, factor, large=False), MANY))
     except pl.ArgumentError as error:
         assert str(error).startswith(("-b is", "-e is", "-i is"))
         return

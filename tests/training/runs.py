@@ -65,8 +65,8 @@ def column(folder, name="loss"):
 
 
 def weights(folder):
-    reader = pl.parallel.checkpoint.files.Reader(folder / "latest")
-    return {name: reader.whole(stored) for name, stored in reader.manifest.tensors.items()}
+    reader = pl.parallel.checkpoint.files.CheckpointReader(folder / "latest")
+    return {name: reader.read_full(stored) for name, stored in reader.manifest.tensors.items()}
 
 
 def assert_alike(one, other, tolerance=1e-4):

@@ -38,7 +38,7 @@ class LaunchResult(NamedTuple):
 
 
 @contextmanager
-def planned(place: Placement) -> Iterator[dict[Job, dict[str, str]]]:
+def plan_ranks(place: Placement) -> Iterator[dict[Job, dict[str, str]]]:
     """Choose the ranks to start here, and reserve the job's ports for as long as the block lasts.
 
     Args:
@@ -102,7 +102,7 @@ def device_variables(place: Placement, rank: int) -> dict[str, str]:
     if not place.share_gpu:
         return {}
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    return {"CUDA_VISIBLE_DEVICES": first_gpu, **environment.sharing_a_gpu(rank)}
+    return {"CUDA_VISIBLE_DEVICES": first_gpu, **environment.shared_gpu_variables(rank)}
 
 
 def run(
@@ -158,7 +158,7 @@ def run(
             signal.signal(handled, handler)
         process_tree.adopt_orphans(False)
 
-    result = json.loads(answer) if answer else {"error": f"their keeper ended with status {supervisor.returncode}"}
+    result = json.loads(answer) if answer else {"error": f"their supervisor ended with status {supervisor.returncode}"}
     if "error" in result:
         process_tree.signal_descendants(signal.SIGKILL)
         raise Error(f"the ranks could not be run to their end: {result['error']}")
@@ -180,7 +180,7 @@ def _start_supervisor(
     channel: socket.socket, variables: dict[str, str], output: IO[bytes] | None
 ) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        process_tree.python_running(f"from {__package__}.supervisor import main; main()", channel.fileno()),
+        process_tree.python_command(f"from {__package__}.supervisor import main; main()", channel.fileno()),
         env=variables,
         stdout=output,
         stderr=output,

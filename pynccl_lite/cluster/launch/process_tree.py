@@ -19,7 +19,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
-def python_running(code: str, *arguments: object) -> list[str]:
+def python_command(code: str, *arguments: object) -> list[str]:
     """Make a command that runs Python code which imports this package.
 
     Unlike a plain `python -c` or `-m`, it takes no file in the current folder for a module.

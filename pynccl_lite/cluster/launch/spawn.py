@@ -68,7 +68,7 @@ def run_ranks(
         if type(value).__module__.startswith("multiprocessing."):
             shared[position] = value
         else:
-            copied[position] = pickled(value)
+            copied[position] = pickle_for_ranks(value)
 
     context = multiprocessing.get_context("spawn")
     processes: list[BaseProcess] = []
@@ -96,7 +96,7 @@ def run_ranks(
         return results
 
 
-def pickled(value: Any) -> bytes:
+def pickle_for_ranks(value: Any) -> bytes:
     """Pickle a value so that each rank gets its own copy. multiprocessing would give them one shared torch tensor.
 
     Args:

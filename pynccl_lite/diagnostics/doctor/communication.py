@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...cluster.launch import launcher
 from ...cluster.launch.placement import Placement
-from ...cluster.launch.process_tree import python_running
+from ...cluster.launch.process_tree import python_command
 from ...nccl.settings import settings
 from ..explain import explain_text
 
@@ -43,10 +43,10 @@ def run_test(placement: Placement, setting: dict[str, str]) -> Attempt:
         SystemExit: If this process got a signal meanwhile.
     """
     began = time.monotonic()
-    command = python_running(f"from {__package__}.probe import main; main()", placement.timeout)
+    command = python_command(f"from {__package__}.probe import main; main()", placement.timeout)
     debug = {} if "NCCL_DEBUG" in settings() else {"NCCL_DEBUG": "WARN"}
     with (
-        launcher.planned(placement) as jobs,
+        launcher.plan_ranks(placement) as jobs,
         tempfile.TemporaryDirectory() as record_folder,
         tempfile.TemporaryFile() as file,
     ):

@@ -53,7 +53,7 @@ def search(placement: Placement) -> Iterator[Attempt]:
     yield alone
     if not alone.passed and placement.share_gpu and placement.ranks > 1:
         # Ranks that share a GPU keep off the network, so this one may have failed for a reason that they never met.
-        yield communication.run_test(one_rank, {"NCCL_IB_DISABLE": "1", **environment.on_loopback()})
+        yield communication.run_test(one_rank, {"NCCL_IB_DISABLE": "1", **environment.loopback_variables()})
 
 
 def _search_settings(placement: Placement) -> Generator[Attempt, None, bool]:

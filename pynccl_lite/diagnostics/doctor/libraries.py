@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...cluster.launch.process_tree import python_running
+from ...cluster.launch.process_tree import python_command
 from ...cuda import driver
 from ...errors import Error
 from ...nccl import abi, locate
@@ -73,7 +73,7 @@ def _load(path: str) -> NcclCopy:
     """An empty path stands for the copy that pynccl_lite finds by itself."""
     used = path == ""
     try:
-        done = subprocess.run(python_running(_LOADER, path), capture_output=True, text=True, timeout=_LOADING_SECONDS)
+        done = subprocess.run(python_command(_LOADER, path), capture_output=True, text=True, timeout=_LOADING_SECONDS)
     except subprocess.TimeoutExpired:
         return NcclCopy(path, None, None, used, f"it did not load within {_LOADING_SECONDS} s")
     answer = re.search(r"^(\d+) (.*)\Z", done.stdout, re.MULTILINE)

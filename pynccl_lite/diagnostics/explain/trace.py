@@ -6,7 +6,6 @@ from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 from ...advice.rule import VERSION_BANNER
-from ...comm.arrays.dtypes import to_numpy
 from ...nccl import DataType
 from .finding import LogLine
 from .rank_trace import RankTrace, TracedCall, first_difference_by_op_count, first_difference_by_position
@@ -33,7 +32,7 @@ _ID_OR_PARENT = re.compile(rb"commId (\w{1,18})|parent (\w{1,18}) (\w{5}Count \d
 
 _REDUCTIONS = {b"AllReduce", b"ReduceScatter", b"Reduce"}
 _COPIES = {b"AllGather", b"Broadcast", b"AlltoAll", b"Gather", b"Scatter"}
-_ITEM_SIZES = {int(code): to_numpy(code).itemsize for code in DataType}
+_ITEM_SIZES = {int(code): int(re.findall(r"\d+", code.name)[0]) // 8 for code in DataType}  # A name gives its bits.
 
 # These bound the memory that is needed.
 _MOST_CALLS = 60_000

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from ...errors import ArgumentError
-from .files import Reader, locked, write_tensors
+from .files import CheckpointReader, locked, write_tensors
 from .hugging_face import is_adapter_tensor, merge_adapter, name_in_adapter, name_in_base_model
 from .schema import Manifest, StoredTensor
 
@@ -41,7 +41,7 @@ def export_checkpoint(
         ArgumentError: `out` has such files already, or the options do not suit the checkpoint or each other.
     """
     with locked(Path(checkpoint), writing=False):
-        reader = Reader(Path(checkpoint))
+        reader = CheckpointReader(Path(checkpoint))
         reader.open_files(reader.manifest.files)
         tokenizer_files = {path.name: path.read_bytes() for path in sorted(Path(checkpoint, TOKENIZER).glob("*"))}
     out = Path(out)
@@ -79,7 +79,7 @@ def export_checkpoint(
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
         staging = Path(temporary)
         for name, tensors in weight_files.items():
-            write_tensors(staging / name, {key: reader.whole(stored) for key, stored in tensors.items()})
+            write_tensors(staging / name, {key: reader.read_full(stored) for key, stored in tensors.items()})
         for name, content in other_files.items():
             (staging / name).write_bytes(content)
         if merge:

@@ -19,7 +19,7 @@ from ...cluster.deadline import Deadline
 from ...errors import CheckpointError
 from ...timing import DEFAULT_TIMEOUT
 from ..packing import bytes_of
-from ..sharding.layout import Place
+from ..sharding.layout import ShardSpec
 from .resharding import StridedView, overlaps, subarrays_of
 from .schema import BLOCK_BYTES, Chunk, StoredTensor, read_manifest
 
@@ -81,7 +81,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     fsync(path)
 
 
-class Reader:
+class CheckpointReader:
     """Reads any shard of a checkpoint's tensors. All that is missing, cut or altered is a CheckpointError."""
 
     def __init__(self, folder: Path) -> None:
@@ -127,7 +127,7 @@ class Reader:
             raise CheckpointError(f"{path} is altered: the checksum of {chunk.key} differs")
         return _as_strided(flat, view)
 
-    def verify_shard(self, stored: StoredTensor, spec: Place) -> Callable[[Tensor], Tensor]:
+    def verify_shard(self, stored: StoredTensor, spec: ShardSpec) -> Callable[[Tensor], Tensor]:
         """Verify a shard of a tensor now. Return a function that copies it into a tensor of as many elements."""
         wanted = subarrays_of(spec)
         copies = [
@@ -148,9 +148,9 @@ class Reader:
 
         return copy_into
 
-    def whole(self, stored: StoredTensor) -> Tensor:
+    def read_full(self, stored: StoredTensor) -> Tensor:
         """Verify a full tensor, and return a copy of it on the CPU."""
-        copy_into = self.verify_shard(stored, Place(tuple(stored.shape), None, 0, math.prod(stored.shape)))
+        copy_into = self.verify_shard(stored, ShardSpec(tuple(stored.shape), None, 0, math.prod(stored.shape)))
         return copy_into(torch.empty(stored.shape, dtype=stored.torch_dtype, device="cpu"))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import ArgumentError, CheckpointError
-from .files import Reader, locked
+from .files import CheckpointReader, locked
 from .local_state import CheckpointGroup, LocalState
 from .schema import ParameterState, StoredTensor, without_pairs
 
@@ -22,7 +22,7 @@ _MAX_SHOWN = 6
 class _VerifiedLoad(NamedTuple):
     """All that a rank will write into its model and optimizer."""
 
-    reader: Reader
+    reader: CheckpointReader
     copy_functions: dict[Tensor, Callable[[Tensor], Tensor]]  # by parameter or buffer
     optimizer_state: dict[str, Any] | None  # for `load_state_dict`
 
@@ -58,7 +58,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Module, optimizer: O
 def _verify(group: CheckpointGroup, path: object, model: nn.Module, optimizer: Optimizer | None) -> _VerifiedLoad:
     local = LocalState(group, path, model, optimizer)
     with locked(local.folder, writing=False):
-        reader = Reader(local.folder)
+        reader = CheckpointReader(local.folder)
         # Between them the ranks open every file, even one that none of them needs.
         reader.open_files(list(reader.manifest.files)[group.rank :: group.world_size])
         saved_names = _match_names(local, reader)
@@ -90,7 +90,7 @@ def _load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], folder: P
         raise CheckpointError(f"{type(optimizer).__name__} cannot use its state in {folder}: {error!r}") from None
 
 
-def _match_names(local: LocalState, reader: Reader) -> dict[Tensor, str]:
+def _match_names(local: LocalState, reader: CheckpointReader) -> dict[Tensor, str]:
     """The name under which each of the model's tensors is stored. Raise unless the two sets of tensors fit."""
     tensors, aliases = reader.manifest.tensors, reader.manifest.aliases
     saved_names = {}
@@ -125,7 +125,7 @@ def _fits(stored: StoredTensor, shape: tuple[int, ...], dtype: torch.dtype) -> b
 
 
 def _read_optimizer_state(
-    optimizer: Optimizer, local: LocalState, reader: Reader, saved_names: dict[Tensor, str]
+    optimizer: Optimizer, local: LocalState, reader: CheckpointReader, saved_names: dict[Tensor, str]
 ) -> dict[str, Any]:
     """This rank's part of the saved state, in the form of `optimizer.state_dict()`, which numbers the parameters."""
     saved = reader.manifest.optimizer
@@ -156,10 +156,10 @@ def _read_optimizer_state(
 
 
 def _read_parameter_state(
-    state: ParameterState, parameter: Tensor, local: LocalState, reader: Reader
+    state: ParameterState, parameter: Tensor, local: LocalState, reader: CheckpointReader
 ) -> dict[str, Any]:
     values = {key: without_pairs(value) for key, value in state.plain.items()}
-    values |= {key: reader.whole(stored) for key, stored in state.whole.items()}
+    values |= {key: reader.read_full(stored) for key, stored in state.whole.items()}
     for key, stored in state.elementwise.items():
         target = torch.empty(parameter.shape, dtype=stored.torch_dtype, device=parameter.device)
         copy_into = reader.verify_shard(stored, local.shard_spec(parameter))

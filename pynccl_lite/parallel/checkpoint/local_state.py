@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ...comm import agreement, internal
 from ...errors import ArgumentError, CheckpointError, Error, name_ranks
 from ..sharding.full_weights import local_state_dict
-from ..sharding.layout import Place
+from ..sharding.layout import ShardSpec
 from ..sharding.registry import engine_of, layout_of
 
 Result = TypeVar("Result")
@@ -76,6 +76,6 @@ class LocalState:
         if any(x not in self.names for param_group in param_groups for x in param_group["params"]):
             raise ArgumentError("the optimizer has a parameter that is not the model's")
 
-    def shard_spec(self, x: Tensor) -> Place:
+    def shard_spec(self, x: Tensor) -> ShardSpec:
         """Where a parameter or buffer lies in its full tensor."""
-        return self.layout.shard_specs.get(x) or Place.of(x)
+        return self.layout.shard_specs.get(x) or ShardSpec.of(x)

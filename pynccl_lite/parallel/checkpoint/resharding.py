@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..packing import Shape, contiguous_strides, with_item
-from ..sharding.layout import Place
+from ..sharding.layout import ShardSpec
 
 Index = tuple[int, ...]
 
@@ -62,7 +62,7 @@ def _rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Index, Sh
                 yield (row, *origin), (1, *inner)
 
 
-def subarrays_of(spec: Place) -> list[Subarray]:
+def subarrays_of(spec: ShardSpec) -> list[Subarray]:
     """Cut a shard into subarrays of the full tensor."""
     tp_shard = spec.tp_shard
     local_shape = spec.full_shape  # of the tensor-parallel shard

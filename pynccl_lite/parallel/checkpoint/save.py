@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import ArgumentError, CheckpointError
-from ..sharding.layout import Place
+from ..sharding.layout import ShardSpec
 from .files import checksums, fsync, locked, write_tensors
 from .hugging_face import configs_of
 from .local_state import CheckpointGroup, LocalState
-from .schema import DATA_FILE, FORMAT, NAME, Manifest, with_pairs
+from .schema import DATA_FILE, FORMAT, MANIFEST_NAME, Manifest, with_pairs
 
 # The scalar state of torch's optimizers. For a scalar parameter, its shape does not tell it from the moments.
 _SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
@@ -61,7 +61,7 @@ def save_checkpoint(
         local.folder.mkdir(parents=True, exist_ok=True)
         if group.rank == 0:
             lock.enter_context(locked(local.folder, writing=True))
-            _require_no_foreign_manifest(local.folder / NAME)
+            _require_no_foreign_manifest(local.folder / MANIFEST_NAME)
 
     def commit() -> None:
         if group.rank == 0:
@@ -102,7 +102,7 @@ class _RankFileWriter:
         self._tensors: dict[str, Tensor] = {}
         self._chunks: dict[str, dict[str, Any]] = {}
 
-    def add(self, key: str, x: Tensor, spec: Place, *, elementwise_state: bool = False) -> dict[str, Any]:
+    def add(self, key: str, x: Tensor, spec: ShardSpec, *, elementwise_state: bool = False) -> dict[str, Any]:
         """Add a tensor, unless another rank saves the same values.
 
         Args:
@@ -162,7 +162,7 @@ def _describe_optimizer(optimizer: Optimizer, local: LocalState, writer: _RankFi
                 elif x.ndim and (local.layout.shard or spec.tp_shard):
                     raise ArgumentError(f"the optimizer's {key} of {name} is neither a scalar nor one for each element")
                 else:
-                    state["whole"][key] = writer.add(f"{name}/{key}", x, Place.of(x))
+                    state["whole"][key] = writer.add(f"{name}/{key}", x, ShardSpec.of(x))
     return {"kind": type(optimizer).__name__, "groups": groups, "state": states}
 
 
@@ -187,11 +187,11 @@ def _commit(folder: Path, content: dict[str, Any], written_by_rank: list[dict[st
         key = entry["chunks"]
         entry["chunks"] = [written["chunks"][key] for written in written_by_rank if key in written["chunks"]]
 
-    temporary = folder / f"{NAME}.new"
+    temporary = folder / f"{MANIFEST_NAME}.new"
     temporary.write_text(Manifest(files=files, **content).to_json())
     fsync(temporary)
     fsync(folder)  # the data files' names must be on the disk before a manifest refers to them
-    temporary.replace(folder / NAME)
+    temporary.replace(folder / MANIFEST_NAME)
     fsync(folder)
     for path in folder.iterdir():
         if DATA_FILE.fullmatch(path.name) and path.name not in files:

@@ -11,10 +11,10 @@ import torch
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ...errors import CheckpointError
-from ..sharding.layout import Place
+from ..sharding.layout import ShardSpec
 from ..tp_shard import TPShard
 
-NAME = "manifest.json"
+MANIFEST_NAME = "manifest.json"
 FORMAT = "pynccl_lite checkpoint"
 VERSION = 1
 BLOCK_BYTES = 1 << 20  # each block has a checksum of its own
@@ -52,10 +52,10 @@ class Chunk(_StrictModel):
     stop: Count
     crc32: Annotated[str, Field(pattern="^[0-9a-f]*$")]  # eight digits for each block
 
-    def shard_spec(self, full_shape: list[int]) -> Place:
+    def shard_spec(self, full_shape: list[int]) -> ShardSpec:
         """Where the chunk lies in a tensor of this shape."""
         tp_shard = None if self.dim is None else TPShard(tuple(full_shape), self.dim, tuple(self.ranges))
-        return Place(tuple(full_shape), tp_shard, self.start, self.stop)
+        return ShardSpec(tuple(full_shape), tp_shard, self.start, self.stop)
 
 
 class StoredTensor(_StrictModel):
@@ -181,10 +181,10 @@ def _digest(content: object) -> str:
 
 def read_manifest(folder: Path) -> Manifest:
     """Read and check the manifest in a folder. If it is missing, cut or altered, raise a CheckpointError."""
-    path = folder / NAME
+    path = folder / MANIFEST_NAME
     if not path.is_file():
         why = "no save to that folder has finished" if folder.is_dir() else f"{folder} is no folder"
-        if (folder / "latest" / NAME).is_file():
+        if (folder / "latest" / MANIFEST_NAME).is_file():
             why = f"that is a run's folder, whose newest checkpoint is {folder / 'latest'}"
         raise CheckpointError(f"{path} is missing: {why}")
     try:

@@ -15,7 +15,7 @@ from ..ops import current_stream
 from ..packing import ALIGNMENT, contiguous_strides
 from ..tp_shard import TPShard
 from .comm_stream import CommStream
-from .layout import Place
+from .layout import ShardSpec
 from .settings import MeshComms
 
 ParamSlot = tuple[dict[str, Any], str]  # a module's dict of parameters, and a key in it
@@ -120,13 +120,13 @@ class Bucket:
         self.local_range = slice(local_start, local_stop)
 
         self.sharded_view_args: list[ViewArgs] = []
-        self.shard_specs: list[Place] = []
+        self.shard_specs: list[ShardSpec] = []
         for info, (shape, _, offset) in zip(self.infos, self.unsharded_view_args, strict=True):
             numel = math.prod(shape)
             start = min(max(local_start - offset, 0), numel)
             stop = min(max(local_stop - offset, 0), numel)
             full_shape = info.tp_shard.full_shape if info.tp_shard else shape
-            self.shard_specs.append(Place(full_shape, info.tp_shard, start, stop))
+            self.shard_specs.append(ShardSpec(full_shape, info.tp_shard, start, stop))
             # A shard has as many dimensions as the full parameter, because rules for weight decay count them.
             shard_shape = (stop - start,) + (1,) * (len(shape) - 1) if self._comm else shape
             shard_offset = offset + start - local_start if stop > start else 0

@@ -17,7 +17,7 @@ from .buffers import broadcast_buffers, persistent_buffers
 from .comm_stream import CommStream
 from .containers import tensors_in
 from .execution_order import ExecutionOrder
-from .layout import ModelLayout, Place
+from .layout import ModelLayout, ShardSpec
 from .reducer import Reducer
 from .settings import MeshComms, ShardSettings
 from .units import Unit
@@ -58,7 +58,7 @@ class ShardingEngine:
         self.comms = comms
         self.comm_stream = comm_stream
         self.buckets = [bucket for unit in units for bucket in unit.buckets]
-        shard_specs: dict[Tensor, Place] = {}
+        shard_specs: dict[Tensor, ShardSpec] = {}
         for bucket in self.buckets:
             shard_specs.update(zip(bucket.sharded_params, bucket.shard_specs, strict=True))
         self.layout = ModelLayout(shard_specs, comms.world, comms.shard, comms.replicate, comms.tp, comms.pp)

@@ -11,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ...errors import ArgumentError
 from . import registry
 from .engine import ShardingEngine
-from .registry import places_of as places_of
 
 # These optimizers work on rows, columns or norms of a full matrix, or on all parameters at once.
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "shampoo", "soap"}
@@ -67,7 +66,7 @@ def _before_load_state_dict(
                 raise ArgumentError(
                     f"load_state_dict: {prefix}{name} is {tuple(full.shape)}, expected the whole {spec.full_shape}"
                 )
-            state[prefix + name] = spec.piece_of(full).view(parameter.shape)
+            state[prefix + name] = spec.shard_of(full).view(parameter.shape)
 
 
 @functools.cache

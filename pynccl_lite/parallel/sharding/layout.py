@@ -12,7 +12,7 @@ from ..ops import current_stream
 from ..tp_shard import TPShard
 
 
-class Place(NamedTuple):
+class ShardSpec(NamedTuple):
     """Where a rank's shard lies in the full tensor.
 
     Take the tensor-parallel shard, if there is one, and flatten it. The rank holds its elements `start` to `stop`.
@@ -24,11 +24,11 @@ class Place(NamedTuple):
     stop: int
 
     @classmethod
-    def of(cls, x: Tensor, tp_shard: TPShard | None = None) -> "Place":
+    def of(cls, x: Tensor, tp_shard: TPShard | None = None) -> "ShardSpec":
         """Describe a tensor that `shard` has not cut: a full one, or a tensor-parallel shard."""
         return cls(tp_shard.full_shape if tp_shard else tuple(x.shape), tp_shard, 0, x.numel())
 
-    def piece_of(self, full: Tensor) -> Tensor:
+    def shard_of(self, full: Tensor) -> Tensor:
         """Cut the rank's shard out of the full tensor, as a vector."""
         tp_local = self.tp_shard.copy_from(full) if self.tp_shard else full
         return tp_local.reshape(-1)[self.start : self.stop]
@@ -37,14 +37,14 @@ class Place(NamedTuple):
 class ModelLayout(NamedTuple):
     """How a model's parameters are spread over the ranks. The communicators are as in `MeshComms`."""
 
-    shard_specs: dict[Tensor, Place]  # by parameter
+    shard_specs: dict[Tensor, ShardSpec]  # by parameter
     world: Communicator | None = None
     shard: Communicator | None = None
     replicate: Communicator | None = None
     tp: Communicator | None = None
     pp: Communicator | None = None
 
-    def is_tp_owner(self, spec: Place) -> bool:
+    def is_tp_owner(self, spec: ShardSpec) -> bool:
         """Whether this rank counts or saves a tensor. Of tensor-parallel replicas, only the first does."""
         return bool(spec.tp_shard or self.tp is None or self.tp.rank == 0)
 

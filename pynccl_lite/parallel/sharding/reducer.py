@@ -65,7 +65,7 @@ class Reducer:
         self._comm_stream = comm_stream
         self.sync = True
         self.local_gradients: dict[Bucket, _LocalGradients] = {}
-        self._flights: deque[_PendingReduce] = deque()
+        self._pending: deque[_PendingReduce] = deque()
         self._max_pending = 1 if settings.stage >= 2 else 2  # each holds a bucket's unsharded gradients
         # With find_unused at these stages, ranks may run different units. They keep to one order of collectives by
         # reducing all buckets at the end of the pass.
@@ -167,15 +167,15 @@ class Reducer:
             if replicate_comm:
                 replicate_comm.all_reduce(shard, op=_average_op(replicate_comm), stream=current_stream(replicate_comm))
         comm_stream.op_log.append(f"reduce {bucket.index}")
-        self._flights.append(_PendingReduce(bucket, comm_stream.last_event, shard, (flat, sources)))
+        self._pending.append(_PendingReduce(bucket, comm_stream.last_event, shard, (flat, sources)))
 
     def _wait_for_reduces(self, leave_pending: int = 0) -> None:
         """Make the compute stream wait for the oldest reductions, and add their results to `.grad`.
 
         Their inputs are freed only after that wait.
         """
-        while len(self._flights) > leave_pending:
-            bucket, event, shard, _inputs = self._flights.popleft()
+        while len(self._pending) > leave_pending:
+            bucket, event, shard, _inputs = self._pending.popleft()
             self._comm_stream.wait(event)
             master_dtype = bucket.key.master_dtype
             result = shard if shard.dtype == master_dtype else shard.to(master_dtype)
@@ -271,8 +271,8 @@ class Reducer:
 
     def reset(self) -> None:
         """After a backward pass that failed, drop what it had not yet put into `.grad`."""
-        while self._flights:
-            self._comm_stream.wait(self._flights.popleft().event)
+        while self._pending:
+            self._comm_stream.wait(self._pending.popleft().event)
         self._given_grad.clear()
         for bucket in self._buckets:
             for parameter in bucket.unsharded_params:

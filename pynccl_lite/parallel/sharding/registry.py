@@ -9,7 +9,7 @@ from ...comm import Communicator
 from ...errors import ArgumentError
 from ..tp_shard import tp_shards_of
 from .engine import ShardingEngine
-from .layout import ModelLayout, Place
+from .layout import ModelLayout, ShardSpec
 
 engines: "weakref.WeakSet[ShardingEngine]" = weakref.WeakSet()  # a model's hooks keep its engine alive
 
@@ -53,12 +53,12 @@ def layout_of(model: nn.Module, op_name: str) -> ModelLayout:
         engine.ensure_idle(op_name)
         return engine.layout
     tp_shards, tp = tp_shards_of(model), tp_comm_of(model)
-    return ModelLayout({x: Place.of(x, tp_shards.get(x)) for x in model.parameters()}, world=tp, tp=tp)
+    return ModelLayout({x: ShardSpec.of(x, tp_shards.get(x)) for x in model.parameters()}, world=tp, tp=tp)
 
 
-def places_of(module: nn.Module) -> dict[Tensor, Place]:
+def shard_specs_of(module: nn.Module) -> dict[Tensor, ShardSpec]:
     """Where each sharded or tensor-parallel parameter lies in the full one. It takes a model, or any part of one."""
-    specs = {x: Place.of(x, tp_shard) for x, tp_shard in tp_shards_of(module).items()}
+    specs = {x: ShardSpec.of(x, tp_shard) for x, tp_shard in tp_shards_of(module).items()}
     for engine in engines_of(module.parameters()):
         specs |= engine.layout.shard_specs
     return specs

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...comm import Communicator
 from ...errors import ArgumentError
-from ...parallel.sharding.guards import places_of
-from ...parallel.sharding.layout import Place
+from ...parallel.sharding.layout import ShardSpec
+from ...parallel.sharding.registry import shard_specs_of
 
 _WEIGHTS_FILE = "model.safetensors"
 
@@ -57,10 +57,10 @@ class PretrainedLoader:
         Raises:
             ArgumentError: If the files are missing or damaged, or do not fit the model.
         """
-        places = places_of(self._model)
+        places = shard_specs_of(self._model)
 
         def fill(x: Tensor, full: Tensor) -> None:
-            x.copy_((places.get(x) or Place.of(x)).piece_of(full).view(x.shape))
+            x.copy_((places.get(x) or ShardSpec.of(x)).shard_of(full).view(x.shape))
 
         mapped = self._memory_mapped_weights()
         if mapped is not None:

@@ -155,7 +155,7 @@ def test_nothing_survives_the_supervisor_either(tmp_path):
     until(lambda: len(list(tmp_path.glob("*.pid"))) == 2, 30)
     (supervisor,) = psutil.Process(launcher.pid).children()
     supervisor.kill()
-    assert "their keeper ended with status -9" in finish(launcher, 1).stderr
+    assert "their supervisor ended with status -9" in finish(launcher, 1).stderr
     until(lambda: not any(alive(path.stem) for path in tmp_path.glob("*.pid")))
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import pynccl_lite as pl
 from pynccl_lite.parallel.checkpoint import files
 from pynccl_lite.parallel.checkpoint.resharding import overlaps, subarrays_of
-from pynccl_lite.parallel.sharding.layout import Place
+from pynccl_lite.parallel.sharding.layout import ShardSpec
 from pynccl_lite.parallel.tp_shard import TPShard
 
 from ..models import PLAN
@@ -121,7 +121,7 @@ def shards(draw, shape):
     full = torch.arange(math.prod(shape)).view(shape)
     flat = (tp_shard.copy_from(full) if tp_shard else full).flatten()
     start, stop = sorted(draw(st.tuples(*[st.integers(0, len(flat))] * 2)))
-    return Place(shape, tp_shard, start, stop), flat[start:stop].clone()
+    return ShardSpec(shape, tp_shard, start, stop), flat[start:stop].clone()
 
 
 @given(st.lists(st.integers(1, 5), max_size=4).flatmap(lambda shape: st.tuples(*[shards(tuple(shape))] * 2)))
