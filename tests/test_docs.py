@@ -59,14 +59,14 @@ def run_page(comm, page, folder):
     device, port = comm.device, comm.broadcast_json(free_port())
     job = {"RANK": comm.rank, "LOCAL_RANK": device.index or 0, "WORLD_SIZE": comm.world_size}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    adopt = pl.Communicator._adopt
+    attach = pl.Communicator._attach
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         stack.enter_context(torch.random.fork_rng([device.index] if device.type == "cuda" else []))
         output = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         patch.chdir(folder)
         patch.setattr(sys, "excepthook", sys.excepthook)  # torch.distributed replaces it
-        patch.setattr(pl.Communicator, "_adopt", lambda new, engine: adopt(new, engine) or stack.enter_context(new))
+        patch.setattr(pl.Communicator, "_attach", lambda new, core: attach(new, core) or stack.enter_context(new))
         if device.type == "cpu":
             patch.setattr(cuda, "device_count", lambda: 0)
         if comm.world_size > 1:
@@ -160,7 +160,7 @@ def test_public_names_say_what_they_take_and_give():
             if inspect.isroutine(value) and inspect.signature(value).return_annotation is not None:
                 wanted.append("Returns:")
         missing += [(name, part) for part in wanted if not (text and part in text.replace("Yields:", "Returns:"))]
-    assert missing == []
+    assert not missing, missing
 
 
 def test_every_class_of_the_core_says_what_it_is_for():

@@ -230,6 +230,9 @@ def clean_env() -> Iterator[None]:
     """Hide the launcher's, the scheduler's, submitit's and wandb's variables for as long as the block lasts.
 
     A job that is started in the block is then a job of its own, and does not take itself for a rank of this one.
+
+    Returns:
+        A context manager.
     """
     names = [name for name in os.environ if is_job_variable(name)]
     hidden = {name: os.environ.pop(name) for name in names}

@@ -47,7 +47,7 @@ def merge(tmp_path):
     return merge
 
 
-def plan_ranks(merged, ranks=1):
+def planned(merged, ranks=1):
     return make_plan(merged, Placement(ranks, "cpu", False, 60))
 
 

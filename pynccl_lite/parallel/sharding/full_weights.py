@@ -27,6 +27,9 @@ def gathered(model: nn.Module) -> Iterator[None]:
     Args:
         model: The model that was given to `shard`.
 
+    Returns:
+        A context manager.
+
     Raises:
         ArgumentError: The model is not sharded, or the block has removed or reshaped a parameter, which is undone.
     """

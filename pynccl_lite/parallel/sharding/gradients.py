@@ -20,6 +20,9 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     Args:
         model: The model that was given to `shard`.
 
+    Returns:
+        A context manager.
+
     Raises:
         ArgumentError: The model is not sharded.
     """
