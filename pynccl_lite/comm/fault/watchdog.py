@@ -4,7 +4,8 @@ A span is a run of calls on one stream, between two CUDA events. Its clock runs 
 event until it reaches the second. After each of the watchdog's looks, some calls get a span each. Later ones join their
 stream's last span, which costs them only the recording of its end event again.
 
-The program's own threads record the events, since only they know that a stream is not about to be captured.
+The program's own threads record the events, since only they know that a stream is not about to be captured. From the
+watchdog's thread, an event could invalidate a capture, and time out a healthy job.
 """
 
 import threading
