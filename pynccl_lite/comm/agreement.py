@@ -54,6 +54,11 @@ def require_same(comm: Communicator, op_name: str, description: str) -> None:
     raise MismatchError(f"{op_name}: {problem}", differing)
 
 
+def gather_problems(comm: Communicator, problem: str) -> dict[int, str]:
+    """By rank, the problems of those that have one. A rank that has none passes the empty string."""
+    return {rank: text for rank, text in enumerate(comm.all_gather_json(problem)) if text}
+
+
 def run_on_all(
     comm: Communicator | None,
     step: Callable[[], Result],

@@ -5,6 +5,7 @@ Each way makes a lifecycle, then a fault handler, then a backend, and last the `
 
 import functools
 import hashlib
+import importlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
@@ -146,7 +147,7 @@ def _starting(faults: FaultHandler) -> Iterator[None]:
     except BaseException as error:
         try:
             if isinstance(error, Error):
-                raise faults.report(error) from None
+                raise faults.diagnose_and_fail(error) from None
             raise
         finally:
             _abandon(faults.lifecycle, faults, f"failed to start ({type(error).__name__})")
@@ -165,8 +166,11 @@ def _abandon(lifecycle: Lifecycle, faults: FaultHandler | None, reason: str) -> 
 
 
 def _load_nccl(options: Options) -> Library:
+    """Whatever this process lacks for the options shows here, before any other rank is involved."""
     library = Library(options.library)
-    library.config(**options.config)  # refuses what this version lacks, before any other rank is involved
+    library.config(**options.config)
+    if options.nvtx:
+        importlib.import_module("nvtx")  # only now, since it imports NumPy, which is slow
     return library
 
 

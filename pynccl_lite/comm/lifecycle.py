@@ -11,7 +11,7 @@ class CommState(Enum):
 
     STARTING = "starting"  # the backend is connecting to the other ranks
     RUNNING = "running"
-    FAILED = "failed"  # calls raise the failure, and its kernels are stopped; nothing is freed until it is closed
+    FAILED = "failed"  # calls raise the failure, and its kernels are stopped
     CLOSING = "closing"  # the other ranks are being told, and its graphs destroyed
     CLOSED = "closed"  # in good order; the backend may now free everything
     ABORTED = "aborted"  # likewise, after a failure or without waiting for its calls

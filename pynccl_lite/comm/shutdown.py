@@ -48,7 +48,7 @@ class Shutdown:
             if self._lifecycle.failure is None:
                 self._wait_for_calls(self._backend.stream_deadline())
         except Error as error:
-            self.faults.report(error)
+            self.faults.diagnose_and_fail(error)
             self._lifecycle.note_results_lost()
         except BaseException:
             self.abort()

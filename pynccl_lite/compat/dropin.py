@@ -40,7 +40,7 @@ class UnavailableError(DisabledError, RuntimeError):
     """A drop-in that has no communicator behind it was enabled or used."""
 
 
-class UnavailableCore:
+class UnavailableCommunicator:
     """Takes the place of a missing communicator and raises on any use, so that data calls need no test for one.
 
     Args:
@@ -62,12 +62,12 @@ class DropIn:
     Attributes:
         available: Whether there is a communicator behind it.
         disabled: Whether data calls do nothing. Callers may assign to it.
-        core: The `Communicator` that makes the calls, or an `UnavailableCore`. It is for this package alone.
+        communicator: What makes the calls, or an `UnavailableCommunicator`. It is for this package alone.
     """
 
     _library_class: type[NCCLLibrary]
     _starts_enabled = False
-    core: Communicator
+    communicator: Communicator
     unique_id: ncclUniqueId
 
     def __init__(
@@ -145,15 +145,15 @@ class DropIn:
             self.unique_id = unique_id
         return join_by_id(uid, peers.rank, peers.world_size, self._device_index, self._options)
 
-    def _set_available(self, core: Communicator) -> None:
-        self.core = core
+    def _set_available(self, communicator: Communicator) -> None:
+        self.communicator = communicator
         self.available = True
         self.disabled = not self._starts_enabled
-        if nccl := internal.nccl_info(core):
+        if nccl := internal.nccl_info(communicator):
             self.comm = ncclComm_t(nccl.comm.value)
 
     def _set_unavailable(self, reason: str) -> None:
-        self.core = UnavailableCore(reason)  # type: ignore[assignment]
+        self.communicator = UnavailableCommunicator(reason)  # type: ignore[assignment]
         self.available = False
         self.disabled = True
 
@@ -161,7 +161,11 @@ class DropIn:
         """A disabled call does nothing, as in the originals. That is a wrong result unless the caller expects it."""
         if self._should_warn:
             self._should_warn = False
-            state = f"unavailable ({self.core.reason})" if isinstance(self.core, UnavailableCore) else "disabled"
+            state = (
+                f"unavailable ({self.communicator.reason})"
+                if isinstance(self.communicator, UnavailableCommunicator)
+                else "disabled"
+            )
             warnings.warn(
                 f"{op_name} did nothing: the communicator of {self.world_size} ranks is {state}. This is said once.",
                 RuntimeWarning,
@@ -171,8 +175,10 @@ class DropIn:
     @contextmanager
     def _change_enabled(self, enable: bool | None) -> Iterator[None]:
         """Enable or disable it for a block. None enables it if it is available."""
-        if enable and isinstance(self.core, UnavailableCore):
-            raise UnavailableError(f"change_state: cannot enable an unavailable communicator: {self.core.reason}")
+        if enable and isinstance(self.communicator, UnavailableCommunicator):
+            raise UnavailableError(
+                f"change_state: cannot enable an unavailable communicator: {self.communicator.reason}"
+            )
         if enable is None:
             enable = self.available
         was_disabled = self.disabled
@@ -192,15 +198,15 @@ class DropIn:
 class ExtendedDropIn(DropIn):
     """The base of vLLM's and SGLang's classes, which both have groups and windows. Aphrodite's has neither."""
 
-    def _cores(self) -> list[Communicator]:
+    def _communicators(self) -> list[Communicator]:
         """Every communicator behind it."""
-        return [] if isinstance(self.core, UnavailableCore) else [self.core]
+        return [] if isinstance(self.communicator, UnavailableCommunicator) else [self.communicator]
 
     def _open_group(self) -> ExitStack:
         """Open a group on each of them. Closing the result launches the calls."""
         with ExitStack() as stack:
-            for core in self._cores():
-                stack.enter_context(core.group())
+            for communicator in self._communicators():
+                stack.enter_context(communicator.group())
             return stack.pop_all()
 
     def group_start(self) -> None:
@@ -238,8 +244,8 @@ class ExtendedDropIn(DropIn):
             ArgumentError: The tensor is strided or on another device, or NCCL is older than 2.27.3.
             DisabledError: The communicator is unavailable.
         """
-        address, nbytes = internal.memory_range(self.core, "tensor", tensor)
-        return internal.register_window(self.core, "register_comm_window", tensor, address, nbytes)
+        address, nbytes = internal.memory_range(self.communicator, "tensor", tensor)
+        return internal.register_window(self.communicator, "register_comm_window", tensor, address, nbytes)
 
     def register_comm_window_raw(self, ptr: int, size: int) -> object:
         """Register GPU memory as a symmetric window. Every rank calls it.
@@ -255,7 +261,7 @@ class ExtendedDropIn(DropIn):
             ArgumentError: NCCL is older than 2.27.3.
             DisabledError: The communicator is unavailable.
         """
-        return internal.register_window(self.core, "register_comm_window", None, ptr, size)
+        return internal.register_window(self.communicator, "register_comm_window", None, ptr, size)
 
     def deregister_comm_window(self, window: object) -> None:
         """Wait for the enqueued calls, and then free a window.
@@ -267,4 +273,4 @@ class ExtendedDropIn(DropIn):
             ArgumentError: It is not a window of this communicator.
             DisabledError: The communicator is unavailable.
         """
-        internal.deregister_window(self.core, "deregister_comm_window", window)
+        internal.deregister_window(self.communicator, "deregister_comm_window", window)

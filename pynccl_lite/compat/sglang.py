@@ -113,7 +113,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("all_reduce")
             return
-        self.core.all_reduce(tensor, op="sum" if op is SUM else op)
+        self.communicator.all_reduce(tensor, op="sum" if op is SUM else op)
 
     def outplace_all_reduce(
         self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM
@@ -135,7 +135,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             self._warn_skipped("outplace_all_reduce")
             return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        return self.core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out)
+        return self.communicator.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out)
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int] | None = None) -> None:
         """Join all ranks' inputs, in rank order.
@@ -151,7 +151,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("all_gather")
             return
-        self.core.all_gather(input_tensor, out=output_tensor, sizes=sizes)
+        self.communicator.all_gather(input_tensor, out=output_tensor, sizes=sizes)
 
     def reduce_scatter(
         self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, sizes: Sequence[int] | None = None
@@ -171,7 +171,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             self._warn_skipped("reduce_scatter")
             return
         x = self._flatten_if_uneven(input_tensor) if sizes is None else input_tensor
-        self.core.reduce_scatter(x, op=op, out=output_tensor, sizes=sizes)
+        self.communicator.reduce_scatter(x, op=op, out=output_tensor, sizes=sizes)
 
     def all_to_all_single(self, output_tensor: Tensor, input_tensor: Tensor) -> None:
         """Split the input into equal parts, and send one to each rank.
@@ -186,7 +186,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("all_to_all_single")
             return
-        self.core.all_to_all(self._flatten_if_uneven(input_tensor), out=output_tensor)
+        self.communicator.all_to_all(self._flatten_if_uneven(input_tensor), out=output_tensor)
 
     def send(self, tensor: Tensor, dst: int) -> None:
         """Send to one rank.
@@ -201,7 +201,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("send")
             return
-        self.core.send(tensor, dst)
+        self.communicator.send(tensor, dst)
 
     def recv(self, tensor: Tensor, src: int) -> None:
         """Receive from one rank.
@@ -216,7 +216,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("recv")
             return
-        self.core.recv(tensor, src)
+        self.communicator.recv(tensor, src)
 
     def broadcast(self, tensor: Tensor, src: int) -> None:
         """Copy one rank's tensor to all the others.
@@ -231,4 +231,4 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("broadcast")
             return
-        self.core.broadcast(tensor, src)
+        self.communicator.broadcast(tensor, src)

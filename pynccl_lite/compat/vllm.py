@@ -30,7 +30,7 @@ from .c_types import (
     ncclUniqueId,
     ncclWindow_t,
 )
-from .dropin import SUM, Device, ExtendedDropIn, UnavailableCore
+from .dropin import SUM, Device, ExtendedDropIn, UnavailableCommunicator
 
 __all__ = [
     "NCCL_UNIQUE_ID_BYTES",
@@ -71,8 +71,8 @@ class PyNcclCommunicator(ExtendedDropIn):
     _starts_enabled = True
     _joined_by_id = False
     # The communicators of `bind_stream`, by cudaStream_t. Instances share this default, so it is never changed.
-    _stream_cores: dict[int, Communicator] = {}  # noqa: RUF012
-    # While suspended: what `core` and `_stream_cores` were.
+    _by_stream: dict[int, Communicator] = {}  # noqa: RUF012
+    # While suspended: what `communicator` and `_by_stream` were.
     _suspended: tuple[Communicator, dict[int, Communicator]] | None = None
 
     @classmethod
@@ -116,14 +116,14 @@ class PyNcclCommunicator(ExtendedDropIn):
             return "VLLM_DISABLE_PYNCCL is set"
         return None
 
-    def _cores(self) -> list[Communicator]:
-        return [*super()._cores(), *self._stream_cores.values()]
+    def _communicators(self) -> list[Communicator]:
+        return [*super()._communicators(), *self._by_stream.values()]
 
-    def _core_for(self, stream: Any) -> Communicator:
-        if not self._stream_cores:
-            return self.core
+    def _communicator_for(self, stream: Any) -> Communicator:
+        if not self._by_stream:
+            return self.communicator
         stream = stream or torch.cuda.current_stream(self.device)
-        return self._stream_cores.get(stream.cuda_stream, self.core)
+        return self._by_stream.get(stream.cuda_stream, self.communicator)
 
     def bind_stream(self, stream: Any) -> None:
         """Give a stream a communicator of its own, so that its calls may overlap with others. Every rank calls it.
@@ -139,9 +139,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             return
         if self._joined_by_id:
             raise ArgumentError("bind_stream: a new id travels over the group, and from_unique_id_bytes has none")
-        handle = internal.stream_handle(self.core, stream, "bind_stream")
-        if handle not in self._stream_cores:
-            self._stream_cores = self._stream_cores | {handle: self._join(BootstrapGroup(self.group))}
+        handle = internal.stream_handle(self.communicator, stream, "bind_stream")
+        if handle not in self._by_stream:
+            self._by_stream = self._by_stream | {handle: self._join(BootstrapGroup(self.group))}
 
     # Data calls
 
@@ -163,8 +163,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             self._warn_skipped("all_reduce")
             return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        core = self._core_for(stream) if self._stream_cores else self.core  # the test saves a method call
-        return core.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out, stream=stream)
+        # With no stream bound, this saves a method call.
+        communicator = self._communicator_for(stream) if self._by_stream else self.communicator
+        return communicator.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out, stream=stream)
 
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, stream: Any = None) -> None:
         """Join all ranks' inputs, which are of one size, in rank order.
@@ -177,7 +178,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("all_gather")
             return
-        self._core_for(stream).all_gather(input_tensor, out=output_tensor, stream=stream)
+        self._communicator_for(stream).all_gather(input_tensor, out=output_tensor, stream=stream)
 
     def all_gatherv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], stream: Any = None
@@ -193,7 +194,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("all_gatherv")
             return
-        self._core_for(stream).all_gather(input_tensor, out=output_tensor, sizes=sizes, stream=stream)
+        self._communicator_for(stream).all_gather(input_tensor, out=output_tensor, sizes=sizes, stream=stream)
 
     def reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, stream: Any = None) -> None:
         """Reduce over all ranks, and give each an equal part of the result.
@@ -208,7 +209,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             self._warn_skipped("reduce_scatter")
             return
         x = self._flatten_if_uneven(input_tensor)
-        self._core_for(stream).reduce_scatter(x, op=op, out=output_tensor, stream=stream)
+        self._communicator_for(stream).reduce_scatter(x, op=op, out=output_tensor, stream=stream)
 
     def reduce_scatterv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], op: object = SUM,
@@ -226,7 +227,9 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("reduce_scatterv")
             return
-        self._core_for(stream).reduce_scatter(input_tensor, op=op, out=output_tensor, sizes=sizes, stream=stream)
+        self._communicator_for(stream).reduce_scatter(
+            input_tensor, op=op, out=output_tensor, sizes=sizes, stream=stream
+        )
 
     def reduce(
         self, output_tensor: Tensor, input_tensor: Tensor, root: int, op: object = SUM, stream: Any = None
@@ -244,7 +247,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             self._warn_skipped("reduce")
             return
         out = output_tensor if self.rank == root else None
-        self._core_for(stream).reduce(input_tensor, root, op=op, out=out, stream=stream)
+        self._communicator_for(stream).reduce(input_tensor, root, op=op, out=out, stream=stream)
 
     def scatter(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], root: int = 0, stream: Any = None
@@ -262,7 +265,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             self._warn_skipped("scatter")
             return
         x = input_tensor if self.rank == root else None
-        self._core_for(stream).scatter(x, root, out=output_tensor, sizes=sizes, stream=stream)
+        self._communicator_for(stream).scatter(x, root, out=output_tensor, sizes=sizes, stream=stream)
 
     def all_to_all_single(
         self, output_tensor: Tensor, input_tensor: Tensor, output_split_sizes: Sequence[int],
@@ -280,7 +283,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("all_to_all_single")
             return
-        self._core_for(stream).all_to_all(
+        self._communicator_for(stream).all_to_all(
             input_tensor, out=output_tensor, send_sizes=input_split_sizes, recv_sizes=output_split_sizes, stream=stream
         )
 
@@ -295,7 +298,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("send")
             return
-        self._core_for(stream).send(tensor, dst, stream=stream)
+        self._communicator_for(stream).send(tensor, dst, stream=stream)
 
     def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         """Receive from one rank.
@@ -308,7 +311,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("recv")
             return
-        self._core_for(stream).recv(tensor, src, stream=stream)
+        self._communicator_for(stream).recv(tensor, src, stream=stream)
 
     def broadcast(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         """Copy one rank's tensor to all the others.
@@ -321,7 +324,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self.disabled:
             self._warn_skipped("broadcast")
             return
-        self._core_for(stream).broadcast(tensor, src, stream=stream)
+        self._communicator_for(stream).broadcast(tensor, src, stream=stream)
 
     def batch_isend_irecv(self, p2p_ops: Iterable[Any], stream: Any = None) -> None:
         """Launch sends and receives as one group.
@@ -361,11 +364,13 @@ class PyNcclCommunicator(ExtendedDropIn):
             problem = f"suspend frees nothing: it needs NCCL 2.29.7, and this is {self.nccl.ncclGetVersion()}"
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
             return
-        for core in self._cores():
-            internal.call_nccl(core, "suspend", functools.partial(self.nccl.ncclCommSuspend, flags=_SUSPEND_MEMORY))
-        self._suspended = (self.core, self._stream_cores)
-        self.core = UnavailableCore("it is suspended until resume()")  # type: ignore[assignment]
-        self._stream_cores = {}
+        for communicator in self._communicators():
+            internal.call_nccl(
+                communicator, "suspend", functools.partial(self.nccl.ncclCommSuspend, flags=_SUSPEND_MEMORY)
+            )
+        self._suspended = (self.communicator, self._by_stream)
+        self.communicator = UnavailableCommunicator("it is suspended until resume()")  # type: ignore[assignment]
+        self._by_stream = {}
 
     def resume(self) -> None:
         """Undo `suspend`, if it is suspended. Every rank calls it.
@@ -375,21 +380,21 @@ class PyNcclCommunicator(ExtendedDropIn):
         """
         if self._suspended:
             self._restore_cores()
-            for core in self._cores():
-                internal.call_nccl(core, "resume", self.nccl.ncclCommResume)
+            for communicator in self._communicators():
+                internal.call_nccl(communicator, "resume", self.nccl.ncclCommResume)
 
     def _restore_cores(self) -> None:
         """Put back the communicators that `suspend` has set aside, if any."""
         if self._suspended:
-            self.core, self._stream_cores = self._suspended
+            self.communicator, self._by_stream = self._suspended
             self._suspended = None
 
     def destroy(self) -> None:
         """Give enqueued calls a few seconds, then free the communicator whether or not they have finished."""
         self._restore_cores()
-        for core in self._cores():
+        for communicator in self._communicators():
             with suppress(Error):  # the failure is logged, and close() then aborts
-                core.synchronize(_DESTROY_SECONDS)
-            core.close()
-        self._stream_cores = {}
+                communicator.synchronize(_DESTROY_SECONDS)
+            communicator.close()
+        self._by_stream = {}
         self._set_unavailable("it was destroyed")

@@ -148,7 +148,7 @@ def _raise_differences(comm: Communicator, specs: TensorSpecs, root: int) -> Non
     shown = differences[:_MAX_SHOWN]
     if len(differences) > _MAX_SHOWN:
         shown.append(f"and {len(differences) - _MAX_SHOWN} more")
-    _raise_if_any(dict(enumerate(comm.all_gather_json("; ".join(shown)))))
+    _raise_if_any(agreement.gather_problems(comm, "; ".join(shown)))
 
 
 def _differences(local: dict[str, str], on_root: dict[str, str]) -> Iterator[str]:

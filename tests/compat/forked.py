@@ -95,7 +95,7 @@ def four_ranks(world):
             x = aphrodite.tensor_model_parallel_all_reduce(x)
     assert holds(x, 2**times) and tp.pynccl_comm.disabled
     assert holds(aphrodite.tensor_model_parallel_all_reduce(filled(3)), 6)
-    assert [call["operation"] for call in tp.pynccl_comm.core.history()] == ["all_reduce"] * (times + 1)
+    assert [call["operation"] for call in tp.pynccl_comm.communicator.history()] == ["all_reduce"] * (times + 1)
 
 
 def worker(rank, port):

@@ -101,7 +101,7 @@ def test_a_rank_on_the_cpu_cannot_join_one_on_a_gpu(fake):
 
 def test_the_library_that_is_named_is_the_one_used(fake):
     pynccl = vllm.PyNcclCommunicator(fake_group(), 0, str(fake.folder / "old.so"))
-    assert pynccl.nccl_version == internal.nccl_info(pynccl.core).library.version_code == 21801
+    assert pynccl.nccl_version == internal.nccl_info(pynccl.communicator).library.version_code == 21801
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         pynccl.suspend()

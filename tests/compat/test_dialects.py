@@ -21,7 +21,7 @@ IN_EACH_DIALECT = pytest.mark.parametrize("dialect", DIALECTS)
 @contextlib.contextmanager
 def drop_in(comm, dialect, **options):
     made = DIALECTS[dialect].PyNcclCommunicator(StatelessGroup(comm), device=comm.device, **options)
-    with made.core:
+    with made.communicator:
         yield made
 
 
@@ -109,7 +109,7 @@ def test_groups_end_innermost_first_whichever_communicator_ends_them(comm):
         second.group_start()
         results = first.all_reduce(x), second.all_reduce(y)
         first.group_end()
-        assert not first.core.history()
+        assert not first.communicator.history()
         second.group_end()
         assert torch.cat(results).tolist() == [2] * 6
     comm.barrier()
@@ -124,7 +124,7 @@ def test_a_disabled_call_does_nothing_and_warns_once(comm, dialect):
         assert pynccl.available and pynccl.disabled == (dialect != "vllm")
         pynccl.disabled = True
         assert [pynccl.all_reduce(x), pynccl.send(x, 0), pynccl.recv(x, 0)] == [None] * 3
-        assert x.tolist() == [1] * 3 and not pynccl.core.history()
+        assert x.tolist() == [1] * 3 and not pynccl.communicator.history()
     assert [(str(each.message)[:22], each.filename) for each in caught] == [("all_reduce did nothing", __file__)]
 
 
@@ -143,7 +143,7 @@ def test_calls_gain_checks_and_a_deadline(comm, dialect):
         if comm.rank == 0 and dialect == "vllm":
             with ends_with(pl.CollectiveTimeoutError, seconds + 5, after=seconds):
                 pynccl.recv(x, 1)
-                pynccl.core.synchronize()
+                pynccl.communicator.synchronize()
         comm.barrier()
 
 
@@ -181,5 +181,5 @@ def test_a_window_in_the_callers_memory_and_a_stream_with_its_own_communicator(c
         pynccl.bind_stream(side)
         with torch.cuda.stream(side):
             assert pynccl.all_reduce(x).tolist() == [4] * 1024
-        assert len(pynccl.core.history()) == 1
+        assert len(pynccl.communicator.history()) == 1
         pynccl.destroy()

@@ -97,7 +97,7 @@ def outcome_on_rank_0(messages):
         own.start()
         with suppress(pl.CollectiveTimeoutError):
             own.check(UNEVEN, Deadline(0))
-        own.report_failure(pl.CollectiveTimeoutError("it took too long"))
+        own.send_failure(pl.CollectiveTimeoutError("it took too long"))
         return failures.get(timeout=SECONDS)
 
 

@@ -84,7 +84,7 @@ def test_damaged_message_never_passes_for_signed(message, data):
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"a":' * 3000, b'{"a":%b}' % (b"9" * 9000), b" " * 2 * LIMIT])
-def test_body_that_is_no_bounded_object_is_garbled(body):
+def test_body_that_is_no_bounded_object_is_a_protocol_error(body):
     with bounded():
         pytest.raises(framing.ProtocolError, Trickle(framed(body), LIMIT).message)
 

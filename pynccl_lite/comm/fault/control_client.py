@@ -48,7 +48,7 @@ class ControlClient:
         self._on_diagnosis = on_diagnosis
         self._diagnosis_wait = timing.diagnosis_wait(world_size)
         self._diagnosis_overdue = False  # whether one wait for it has come to nothing, so that no second is made
-        self._reported: BaseException | None = None  # the failure that this rank has sent
+        self._sent_failure: BaseException | None = None
         self._left: dict[int, Turns] = {}  # of some ranks that have closed
         self._inbox: dict[str, Message] = {}  # the last message of each kind
         self._inbox_changed = threading.Condition()
@@ -65,16 +65,16 @@ class ControlClient:
 
     # After a failure
 
-    def report_failure(self, error: BaseException) -> None:
+    def send_failure(self, error: BaseException) -> None:
         """Have the coordinator fail the communicator on all ranks, unless it has been asked to, or has done so."""
-        if self._reported is None and Kind.DIAGNOSIS not in self._inbox:
-            self._reported = error
+        if self._sent_failure is None and Kind.DIAGNOSIS not in self._inbox:
+            self._sent_failure = error
             self._send_report()
             self._channel.send(Kind.FAILURE, trouble=RankFailure.of(self._rank, error))
 
     def diagnose(self, error: Error) -> BaseException:
-        """Report this rank's error, and return the one that names the ranks at fault."""
-        self.report_failure(error)
+        """Send this rank's error, and return the one that names the ranks at fault."""
+        self.send_failure(error)
         if answer := self.wait_for_diagnosis():
             return self._error_for(answer["verdict"])
         if not self._disconnected.is_set():
@@ -233,8 +233,8 @@ class ControlClient:
         return diagnosis.diagnose(RankFailure.of(self._rank, error), reports, silent).error_on(self._rank)
 
     def _error_for(self, found: Diagnosis) -> BaseException:
-        if self._reported is not None and not found.explains:
-            return self._reported
+        if self._sent_failure is not None and not found.explains:
+            return self._sent_failure
         return found.error_on(self._rank)
 
 

@@ -1,7 +1,7 @@
 """The path of a failure, which runs one way:
 
-1. detected    by a call, by the watchdog, or on another rank    `report`, or straight to `fail`
-2. diagnosed   by the coordinator, which names the ranks at fault
+1. detected    by a call, by the watchdog, or on another rank
+2. diagnosed   by the coordinator, which names the ranks        `diagnose_and_fail`
 3. recorded    in the lifecycle, so that calls are refused       `fail`
 4. announced   in the log, and to `on_failure`                   `fail`
 5. aborted     by NCCL's teardown thread, which stops kernels    after `wait_until_announced`
@@ -81,8 +81,8 @@ class FaultHandler:
 
     # Detected and diagnosed
 
-    def report(self, error: Error) -> BaseException:
-        """Have an error that was detected here diagnosed, and fail. Returns the failure, which may be an earlier one.
+    def diagnose_and_fail(self, error: Error) -> BaseException:
+        """For an error that was detected on this rank. Returns the failure, which may be an earlier one.
 
         A communicator that was closed first does not fail, and the error comes back as it is.
         """
@@ -128,7 +128,7 @@ class FaultHandler:
         for fail_axis in self._mesh_axes:
             fail_axis(failure)
         if self.control:
-            self.control.report_failure(failure)  # unless it came through `report`, the other ranks do not know yet
+            self.control.send_failure(failure)  # unless it was diagnosed, the other ranks do not know yet
         return True
 
     # Aborted
@@ -149,7 +149,7 @@ class FaultHandler:
             return error
         if self.lifecycle.is_closed():
             return ClosedError(f"{self.lifecycle.why_closed()}, since this call began")
-        failure = self.report(error)
+        failure = self.diagnose_and_fail(error)
         self.lifecycle.note_failure_delivered()
         return copy.copy(failure) if isinstance(failure, Error) else error
 
@@ -160,7 +160,7 @@ class FaultHandler:
         failure = self.lifecycle.failure
         if failure is None:
             return
-        error = copy.copy(self.report(failure)) if isinstance(failure, Error) else Error()
+        error = copy.copy(self.diagnose_and_fail(failure)) if isinstance(failure, Error) else Error()
         error.args = (f"{op_name}: the communicator has failed: {str(failure) or type(failure).__name__}",)
         self.lifecycle.note_failure_delivered()
         raise error

@@ -1,7 +1,7 @@
 """The messages between a rank's control client and the coordinator, and parsers for their fields.
 
-A message is a JSON object whose "say" is one of `Kind`. The strings on the wire stay as they are, so that ranks of
-different releases understand each other.
+A message is a JSON object whose "say" is one of `Kind`. Its strings are part of the rendezvous's PROTOCOL: change them
+only together with that version, so that a rank of another release is refused and not misunderstood.
 """
 
 import math

@@ -52,6 +52,7 @@ class Watchdog:
 
     @property
     def _timeout(self) -> float:
+        """Read anew each time, like every other deadline, so that the options are the one place that holds it."""
         return self._faults.options.timeout
 
     # For the program's threads
@@ -133,7 +134,7 @@ class Watchdog:
                 self._poll_async_error()
             except Error as error:
                 if not self._stopped.is_set():
-                    self._faults.report(error)
+                    self._faults.diagnose_and_fail(error)
                 return
 
     def _look(self) -> None:
@@ -187,7 +188,7 @@ class Watchdog:
                 continue
             strikes += 1
             if strikes == timing.WATCHDOG_STRIKES:
-                self._faults.report(CollectiveTimeoutError(problem))
+                self._faults.diagnose_and_fail(CollectiveTimeoutError(problem))
                 return
 
     def _first_overdue(self) -> str | None:

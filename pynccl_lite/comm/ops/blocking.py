@@ -32,7 +32,7 @@ def blocking_call(
             try:
                 backend.wait(deadline or backend.stream_deadline())
             except Error as error:  # an interrupt here leaves the ranks in step
-                raise launcher.error_to_raise(error) from None
+                raise launcher.handle_error(error) from None
             deadline = deadline or faults.deadline()
             if collective:
                 launcher.compare_with_other_ranks(collective, deadline)
@@ -41,7 +41,7 @@ def blocking_call(
                 yield deadline
             except BaseException as error:
                 if collective or isinstance(error, Error):
-                    raise launcher.error_to_raise(error) from None
+                    raise launcher.handle_error(error) from None
                 raise
     finally:
         faults.activity.waiting = False
@@ -74,7 +74,7 @@ def compare_without_waiting(dispatcher: Dispatcher, op_name: str, text: str) -> 
     try:
         return control.check(OpInfo(op_name, op=text), dispatcher.faults.deadline()) is None
     except BaseException as error:
-        raise dispatcher.launcher.error_to_raise(error) from None
+        raise dispatcher.launcher.handle_error(error) from None
 
 
 def _compare_through_backend(dispatcher: Dispatcher, text: str) -> bool:

@@ -32,7 +32,7 @@ class Dispatcher:
 
         self._cache = OpCache(backend)
         self._bound = self._cache.bound
-        self._noted_streams = backend.streams.current if backend.streams else {0}
+        self._noted_streams = backend.streams.current if backend.streams else {0}  # the host's one "stream"
         self._tensor_class: Any = None  # torch.Tensor, once torch is imported
 
     # Modes
@@ -74,8 +74,8 @@ class Dispatcher:
 
     def run(self, planner: Planner, x: Any, out: Array | None, options: object, stream: Any) -> Array:
         """Make one data call. It reads its arrays anew each time, and looks up all that follows from them."""
-        # 1. Find the call in the cache, or else check it. For tensors, CACHE_KEYS' function is spelt out, and has their
-        # size in the place of their shape where the planner reads no more, since that is quicker.
+        # 1. Look the call up. For speed, the key of a torch tensor is made inline, and has `numel()` where the planner
+        # ignores the shape.
         key: Hashable
         try:
             if out is None and type(x) is self._tensor_class:
@@ -92,6 +92,8 @@ class Dispatcher:
             bound = self._bound.get(key)
         except (KeyError, TypeError, RuntimeError, UnusableArray):  # a new type, or something for the checks to refuse
             key = bound = None
+
+        # 2. If it is new, check it.
         if bound is None:
             if self.faults.lifecycle.state is not RUNNING:
                 self.faults.require_open(planner.__name__)
@@ -101,7 +103,7 @@ class Dispatcher:
         if op.needs_preparing:
             bound, out = self._prepare_arrays(bound, x, out)
 
-        # 2. Choose the stream, and note it for `synchronize`.
+        # 3. Choose the stream, and note it for `synchronize`.
         if stream is None and (stream := self.stream) is None:
             current_stream = op.current_stream  # called as a method, it costs more
             handle = current_stream()
@@ -110,7 +112,7 @@ class Dispatcher:
             handle = self.stream_handle(stream, op.name)
             noted = self._note_chosen_stream(op, x, out, stream, handle)
 
-        # 3. Launch.
+        # 4. Launch.
         if noted and op.ready and self.fast:
             if bound.stream != handle:
                 bound.bind_stream(handle)

@@ -7,9 +7,11 @@
 4. Enqueue the call.
 5. Record the span's end.
 6. Clear `launching`. After an error this follows the diagnosis, or the other ranks would hear that this one is idle.
+   Only the launch that set it clears it: not one that `wrap_batch` has nested in it, nor a call that an `on_failure`
+   function tries meanwhile.
 
-Every launch goes through `Launcher.launch`, except those of prepared calls. One more Python call would add a tenth to
-their cost, so `Launcher.prepare` has a copy, just below it. tests/comm/ops/test_launch.py holds both to this order.
+Every data call and replay goes through `Launcher.launch`, except prepared calls. One more Python call would add a tenth
+to their cost, so `Launcher.prepare` has a copy, just below it. tests/comm/ops/test_launch.py holds both to this order.
 """
 
 import functools
@@ -55,7 +57,7 @@ class Launcher:
     def launch(self, op: Launchable, enqueue: Enqueue, stream: int, keep_alive: object) -> None:
         """Run the sequence. `keep_alive` is the user's object for the stream, if there is one."""
         activity = self._activity
-        was_launching = activity.launching  # True where `wrap_batch` has nested one launch in another
+        was_launching = activity.launching
         try:
             activity.launching = True
             if self._lifecycle.state is not RUNNING:
@@ -72,9 +74,10 @@ class Launcher:
                     if record_end():
                         self._retry(record_end)
             except BaseException as error:
-                raise self.error_to_raise(error) from None
+                raise self.handle_error(error) from None
         finally:
-            activity.launching = was_launching
+            if not was_launching:
+                activity.launching = False
 
     def prepare(
         self,
@@ -103,6 +106,7 @@ class Launcher:
             if not (modes.fast and op.ready and current_stream() == current_when_prepared):
                 slow_path()
                 return result
+            was_launching = activity.launching
             try:
                 activity.launching = True
                 if lifecycle.state is not RUNNING:
@@ -119,9 +123,10 @@ class Launcher:
                         if record_end():
                             self._retry(record_end)
                 except BaseException as error:
-                    raise self.error_to_raise(error) from None
+                    raise self.handle_error(error) from None
             finally:
-                activity.launching = False
+                if not was_launching:
+                    activity.launching = False
             busy[note_key] = note
             return result
 
@@ -171,7 +176,7 @@ class Launcher:
     def nvtx_range(self, op_name: str) -> AbstractContextManager[object]:
         if not self.annotates:
             return nullcontext()
-        import nvtx  # it imports NumPy, which is slow
+        import nvtx  # `bootstrap` has imported it already
 
         annotation: AbstractContextManager[object] = nvtx.annotate(f"pynccl_lite.{op_name}")
         return annotation
@@ -184,13 +189,13 @@ class Launcher:
         try:
             mismatch = faults.control.check(call, deadline or faults.deadline())
         except BaseException as error:
-            raise self.error_to_raise(error) from None
+            raise self.handle_error(error) from None
         if mismatch:
             text = f"{call.operation}: the ranks make different calls, so none was made:\n{mismatch.text}"
             raise mismatch._replace(text=text).error_on(self.backend.rank)
 
-    def error_to_raise(self, error: BaseException) -> BaseException:
-        """For an error in a call that has passed our checks. It fails the communicator, unless NCCL only refused it."""
+    def handle_error(self, error: BaseException) -> BaseException:
+        """What to raise for an error past our checks. It fails the communicator, unless NCCL only refused the call."""
         refused = isinstance(error, NcclError) and error.code == Result.ncclInvalidArgument
         if refused and self._lifecycle.failure is None and not self.backend.has_lasting_error():
             return error

@@ -34,7 +34,7 @@ class PyNcclCommunicator(DropIn):
     def stream(self) -> Any:
         """The stream that was chosen, else a side stream that is fit for capture, or None if there is neither."""
         if self._chosen_stream is None and self.available:
-            return self.core.stream
+            return self.communicator.stream
         return self._chosen_stream
 
     @stream.setter
@@ -77,7 +77,7 @@ class PyNcclCommunicator(DropIn):
         if self.disabled:
             self._warn_skipped("all_reduce")
             return
-        self.core.all_reduce(
+        self.communicator.all_reduce(
             tensor, op="sum" if op is SUM else op, stream=self._chosen_stream if stream is None else stream
         )
 
@@ -95,7 +95,7 @@ class PyNcclCommunicator(DropIn):
         if self.disabled:
             self._warn_skipped("send")
             return
-        self.core.send(tensor, dst, stream=self._chosen_stream if stream is None else stream)
+        self.communicator.send(tensor, dst, stream=self._chosen_stream if stream is None else stream)
 
     def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         """Receive from one rank.
@@ -111,4 +111,4 @@ class PyNcclCommunicator(DropIn):
         if self.disabled:
             self._warn_skipped("recv")
             return
-        self.core.recv(tensor, src, stream=self._chosen_stream if stream is None else stream)
+        self.communicator.recv(tensor, src, stream=self._chosen_stream if stream is None else stream)

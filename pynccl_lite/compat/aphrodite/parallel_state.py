@@ -66,7 +66,7 @@ class GroupCoordinator:
             return input_
         if self.pynccl_comm is None:
             raise ArgumentError("all_reduce: the world group has no communicator; make one from its cpu_group")
-        return self.pynccl_comm.core.all_reduce(input_)
+        return self.pynccl_comm.communicator.all_reduce(input_)
 
     def barrier(self) -> None:
         """Wait for the group's other ranks, over Gloo. It does not wait for the GPU."""
@@ -75,7 +75,7 @@ class GroupCoordinator:
     def destroy(self) -> None:
         """Close the communicator, and free torch's group."""
         if self.pynccl_comm and self.pynccl_comm.available:
-            self.pynccl_comm.core.close()
+            self.pynccl_comm.communicator.close()
         dist.destroy_process_group(self.cpu_group)
 
 

@@ -176,7 +176,7 @@ def _require_same_model(comms: MeshComms, described: dict[str, str]) -> None:
     difference = ""
     if len(set(digests)) > 1:
         difference = _first_difference(described, comms.dp.broadcast_json(described))
-    problems = {rank: text for rank, text in enumerate(comms.world.all_gather_json(difference)) if text}
+    problems = agreement.gather_problems(comms.world, difference)
     if problems:
         rank = min(problems)
         raise MismatchError(f"shard: the models differ: on rank {rank}, {problems[rank]}", problems)

@@ -306,6 +306,12 @@ def test_nvtx_needs_neither_torch_nor_cupy(fake):
         assert nvtx_ranges_of_two_calls(fake.comm(nvtx=True), interface(X, (4,))) == EXPECTED_RANGES
 
 
+def test_missing_nvtx_shows_before_any_other_rank_is_involved(fake):
+    with mock.patch.dict(sys.modules, nvtx=None):
+        pytest.raises(ImportError, fake.comm, nvtx=True).match("nvtx")
+    assert fake.calls() == []
+
+
 EXPECTED_RANGES = ["pynccl_lite.all_reduce", "end", "pynccl_lite.broadcast", "end"]
 
 

@@ -9,6 +9,7 @@ import pynccl_lite as pl
 from pynccl_lite.comm.fault.activity import Activity
 
 from ...fakes import Array, Stream
+from ...jobs import until
 from ..backends.test_nccl import OUT, STREAM, X
 
 EACH_WAY = pytest.mark.parametrize("way", ["eager", "side stream", "prepared", "group", "replay"])
@@ -118,10 +119,33 @@ def test_call_that_loses_the_race_with_an_abort_never_reaches_nccl(fake, way, wa
 def test_rank_is_still_launching_while_its_error_is_diagnosed(fake, way):
     comm, seen = fake.comm(), []
     call, faults = call_for(comm, way), comm._core.faults
-    report = faults.report
+    real = faults.diagnose_and_fail
     fake.set(FAKE_RESULT_ncclAllReduce=2, FAKE_RESULT_cuGraphLaunch=2)
-    with mock.patch.object(faults, "report", lambda error: seen.append(faults.activity.launching) or report(error)):
+    with mock.patch.object(faults, "diagnose_and_fail", lambda e: seen.append(faults.activity.launching) or real(e)):
         error = pytest.raises(pl.Error, call).value
     assert seen[0] and not faults.activity.launching
     assert str(comm.failure) == str(error)
     pytest.raises(type(error), call).match("the communicator has failed")
+
+
+@EACH_WAY
+def test_call_that_is_refused_in_another_thread_leaves_the_flag_to_the_launch_that_set_it(fake, way):
+    """As when `on_failure` tries a call while the program's thread is inside NCCL, or just leaving it."""
+    comm = fake.comm()
+    call, faults = call_for(comm, way), comm._core.faults
+    faults.fail_quietly(pl.Error("it has failed"))
+    faults.activity.launching = True
+    pytest.raises(pl.Error, call)
+    assert faults.activity.launching  # or it could be freed under that thread
+
+    require_open = faults.require_open
+
+    def other_thread_leaves_meanwhile(op_name):
+        faults.activity.launching = False
+        require_open(op_name)
+
+    with mock.patch.object(faults, "require_open", other_thread_leaves_meanwhile):
+        pytest.raises(pl.Error, call)
+    assert not faults.activity.launching  # or it would never be freed
+    comm.close()
+    until(lambda: "ncclGroupEnd" in fake.unread().partition("ncclCommAbort")[2], 1)
