@@ -131,12 +131,12 @@ def test_cause_in_a_later_file_comes_first(explain):
     ("content", "problem"),
     [
         (b"", "is empty"),
-        (gzip.compress(bytes(1 << 20)), "is empty"),
+        (gzip.compress(bytes(1 << 20), mtime=0), "is empty"),
         (random.Random(0).randbytes(5000), "is a binary file"),
         (b"\x7fELF" + CLOSED.encode(), "is a binary file"),
         (b"PK\3\4" + bytes(50), "is an archive"),
         (b"\x1f\x8b", "is a gzip file that is cut short"),
-        (gzip.compress(b"text")[:10] + b"\xff" * 20, "is a gzip file that is damaged"),
+        (gzip.compress(b"text", mtime=0)[:10] + b"\xff" * 20, "is a gzip file that is damaged"),
     ],
 )
 def test_bad_file_is_named_and_the_others_are_read(explain, content, problem):

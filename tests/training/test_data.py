@@ -85,7 +85,7 @@ def test_files_as_people_save_them(tmp_path, name, text):
         ("a.txt", TEXT.encode() + "\ngrößer".encode("latin-1"), f"a.txt:{TEXT.count(chr(10)) + 2}: .* no text"),
         ("a.txt", b"ab\nc\n\0\1", "a.txt:3: .* no text"),
         ("a.txt", "\n \n", "there is no text in it"),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "cannot be read"),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-20], "cannot be read"),
         ("a.jsonl.1", LINES, "looks like JSON Lines"),
         ("a.json", "[\n{}]", "begins a JSON array"),
         ("a.csv", "a,b", "is a .csv file"),
