@@ -2,10 +2,8 @@
 
 import base64
 import ctypes
-import sys
 import types
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ import pynccl_lite as pl
 from pynccl_lite.comm import internal
 from pynccl_lite.compat import sglang, vllm
 
-from ..fakes import UID, Array, Stream
+from ..fakes import UID, Array, Stream, modules
 from .groups import fake_group
 
 FLOAT, SUM = 7, 0
@@ -85,7 +83,7 @@ def test_an_id_travels_in_the_structure_that_the_groups_own_workers_take(fake):
     group = type("StatelessProcessGroup", (types.SimpleNamespace,), {"__module__": "vllm.distributed.utils"})
     wrapper = {"vllm.distributed.device_communicators.pynccl_wrapper": types.SimpleNamespace(ncclUniqueId=TheirId)}
     first = group(**vars(fake_group()))
-    with mock.patch.dict(sys.modules, wrapper):
+    with modules(**wrapper):
         vllm.PyNcclCommunicator(first, 0)
     assert [(type(each), bytes(each)) for each in first.sent] == [(TheirId, UID)]
     second = vllm.PyNcclCommunicator(fake_group(rank=1, answer=TheirId.from_buffer_copy(UID[::-1])), 0)

@@ -8,10 +8,12 @@ import subprocess
 import sys
 import threading
 import types
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import pynccl_lite as pl
 from pynccl_lite.comm import shutdown
@@ -41,10 +43,19 @@ def build(folder):
     return folder
 
 
+@contextmanager
+def modules(**replacements):
+    """Unlike mock.patch.dict, it keeps what is imported meanwhile: ml_dtypes cannot be imported twice."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in replacements.items():
+            patch.setitem(sys.modules, name, module)
+        yield
+
+
 def run_test(_, folder, test, arguments):
     ctypes.CDLL(str(folder / "libcuda.so.1"))  # later requests for that name get this one
     fake = Fake(folder)
-    with mock.patch.dict(os.environ), mock.patch.dict(sys.modules, cupy=fake.cupy):
+    with mock.patch.dict(os.environ), modules(cupy=fake.cupy):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         fake.set(FAKE_LOG=fake.log, PYNCCL_LITE_NCCL_PATH=folder / "new.so")
         before = set(shutdown._open)

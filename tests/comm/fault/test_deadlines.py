@@ -8,7 +8,6 @@ import math
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
@@ -20,6 +19,7 @@ import pytest
 import pynccl_lite as pl
 from pynccl_lite import timing
 
+from ...fakes import modules
 from ...jobs import ends_with, fresh, let_the_watchdog_look, patient, short_timeout, until
 from ..backends.test_nccl import X, interface
 
@@ -302,12 +302,12 @@ def test_nvtx_range_goes_round_each_call(comm):
 
 
 def test_nvtx_needs_neither_torch_nor_cupy(fake):
-    with mock.patch.dict(sys.modules, torch=None, cupy=None):
+    with modules(torch=None, cupy=None):
         assert nvtx_ranges_of_two_calls(fake.comm(nvtx=True), interface(X, (4,))) == EXPECTED_RANGES
 
 
 def test_missing_nvtx_shows_before_any_other_rank_is_involved(fake):
-    with mock.patch.dict(sys.modules, nvtx=None):
+    with modules(nvtx=None):
         pytest.raises(ImportError, fake.comm, nvtx=True).match("nvtx")
     assert fake.calls() == []
 
