@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,20 @@ FAULTS = {
     "other collective": (DIFFERENT, r"(?s)first differ at collective \d+:.*rank {0}: (broadcast|replay)"),
     "other size": (DIFFERENT, r"(?s)first differ at collective \d+:.*rank {0}: (all_reduce of 1000000 |replay)"),
 }
+
+
+def let_the_majority_call_first(rank, comm, culprit):
+    """A mismatch that is seen before the third rank has made its call is a tie, in which each side names the other."""
+    made = len(comm.history())
+
+    def meet_once_it_has_called():
+        until(lambda: len(comm.history()) > made)
+        rank.meet()
+
+    if rank.number == culprit:
+        rank.meet()
+    else:
+        threading.Thread(target=meet_once_it_has_called, daemon=True).start()
 
 
 def suffer(rank, fault, culprit, replay):
@@ -52,6 +67,8 @@ def suffer(rank, fault, culprit, replay):
                 calls[name] = graph.replay
         comm.synchronize()
     rank.meet()
+    if fault in calls:
+        let_the_majority_call_first(rank, comm, culprit)
     if rank.number == culprit:
         if fault.startswith(("killed", "stopped")):
             os.kill(os.getpid(), signal.SIGKILL if fault.startswith("killed") else signal.SIGSTOP)
