@@ -293,7 +293,7 @@ def test_watchdog_leaves_a_long_capture_alone(comm, how):
 
 
 @pytest.mark.gpu
-@pytest.mark.sizes(1)
+@pytest.mark.sizes(1, 2)
 def test_nvtx_range_goes_round_each_call(comm):
     import torch
 

@@ -14,6 +14,7 @@ from ...fakes import UID, Array, Stream
 from ...jobs import ends_with, let_the_watchdog_look, until
 from ...programs import python
 from ..backends.test_nccl import END, OUT, START, STREAM, X, interface
+from ..ops.test_launch import ways_to_all_reduce
 
 
 def names(calls):
@@ -29,20 +30,9 @@ def is_waiting_for_close(comm):
 def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way):
     heard = []
     comm, x = fake.comm(timeout=0.3, on_failure=heard.append), Array(X, (4,))
-
-    def grouped():
-        with comm.group():
-            comm.all_reduce(x)
-
-    with pl.capture(comm) as graph:
-        comm.all_reduce(x)
-    call = {
-        "side stream": lambda: comm.all_reduce(x, stream=Stream(STREAM)),
-        "prepared": comm.prepare("all_reduce", x),
-        "group": grouped,
-        "foreign": lambda: comm.all_reduce(interface(X, (4,))),
-        "replay": graph.replay,
-    }.get(way, lambda: comm.all_reduce(x))
+    ways = ways_to_all_reduce(comm, x)
+    ways |= {"foreign": lambda: comm.all_reduce(interface(X, (4,))), "last of many": ways["eager"]}
+    call = ways[way]
     if way == "last of many":
         comm._core.backend.watchdog._own_spans_per_tick = 0
     call()

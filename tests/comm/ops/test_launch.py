@@ -15,9 +15,8 @@ from ..backends.test_nccl import OUT, STREAM, X
 EACH_WAY = pytest.mark.parametrize("way", ["eager", "side stream", "prepared", "group", "replay"])
 
 
-def call_for(comm, way):
-    """A function that makes one all_reduce. It has run twice, so it is past its first connection."""
-    x = Array(X, (4,))
+def ways_to_all_reduce(comm, x):
+    """By name, a function for each way in which a call reaches the launch sequence."""
 
     def grouped():
         with comm.group():
@@ -25,13 +24,18 @@ def call_for(comm, way):
 
     with pl.capture(comm) as graph:
         comm.all_reduce(x)
-    call = {
+    return {
         "eager": lambda: comm.all_reduce(x),
         "side stream": lambda: comm.all_reduce(x, stream=Stream(STREAM)),
         "prepared": comm.prepare("all_reduce", x),
         "group": grouped,
         "replay": graph.replay,
-    }[way]
+    }
+
+
+def call_for(comm, way):
+    """A function that makes one all_reduce. It has run twice, so it is past its first connection."""
+    call = ways_to_all_reduce(comm, Array(X, (4,)))[way]
     call()
     call()
     return call
