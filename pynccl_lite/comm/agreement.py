@@ -1,7 +1,7 @@
 """Agreeing on all ranks, or raising on all.
 
 A rank that raises alone leaves the others waiting in their next collective. So what can go wrong on one rank is
-exchanged before anyone goes on. Every function here makes one `all_gather_json`.
+exchanged before anyone goes on. Each exchange is one `all_gather_json`.
 """
 
 from collections.abc import Callable, Iterator

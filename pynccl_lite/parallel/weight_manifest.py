@@ -185,8 +185,7 @@ def _same_bits(x: Tensor, y: Tensor) -> bool:
     return torch.equal(bytes_of(x), bytes_of(y.to(x.device)))
 
 
-def _raise_if_any(texts_by_rank: dict[int, str]) -> None:
-    problems = {rank: text for rank, text in texts_by_rank.items() if text}
+def _raise_if_any(problems: dict[int, str]) -> None:
     if problems:
         lines = "".join(f"\n  on rank {rank}: {text}" for rank, text in list(problems.items())[:_MAX_SHOWN])
         raise MismatchError(f"broadcast_weights: nothing was written, because{lines}", problems)
