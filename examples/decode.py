@@ -102,7 +102,6 @@ def serve(comm, name=None):
     try:
         comm.enable_low_latency()
     except pl.Error as error:  # on all ranks, and the communicator works as before
-        fuse = fuse and comm.device.type == "cpu"  # a GPU then runs the model's own forward pass
         if comm.rank == 0:
             print(f"no low-latency kernels: {error}")
     pl.tensor_parallel(model, comm, fused_plan(model) if fuse else None)
