@@ -56,11 +56,11 @@ def _start_kernels(comm: Ranks, core: Core, backend: NcclBackend) -> None:
     gpu, faults, stream = backend.gpu, backend.faults, backend.streams.own.ptr
     gpus = comm.all_gather_json([gpu.uuid, gpu.multiprocessors])
     ranks_on = Counter(uuid for uuid, _ in gpus)
-    channels = min(grid.channel_count(multiprocessors, ranks_on[uuid]) for uuid, multiprocessors in gpus)
-    inbox_bytes = abi.inbox_bytes(channels, backend.world_size)
+    max_blocks = min(grid.block_limit(multiprocessors, ranks_on[uuid]) for uuid, multiprocessors in gpus)
+    inbox_bytes = abi.inbox_bytes(grid.channel_count(max_blocks), backend.world_size)
 
     def prepare() -> tuple[Team, Allocation, SelfTest]:
-        team = Team(gpu, backend.rank, backend.world_size, channels)
+        team = Team(gpu, backend.rank, backend.world_size, max_blocks)
         memory = Allocation(backend.library, gpu, inbox_bytes + SCRATCH_BYTES)
         return team, memory, SelfTest(team, gpu, memory.address + inbox_bytes)
 

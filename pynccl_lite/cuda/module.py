@@ -34,7 +34,7 @@ _DEPENDENT_LAUNCH = pointer(_LaunchAttribute(id=_PROGRAMMATIC_STREAM_SERIALIZATI
 class Module:
     """Kernels on one GPU, each of which takes one structure. It is never unloaded, since graphs may hold its kernels.
 
-    Where the GPU allows it they may start early, so each must begin with `griddepcontrol.wait`.
+    Where the GPU allows it they may start early, so each must run `griddepcontrol.wait` before it uses memory.
     """
 
     def __init__(self, gpu: Gpu, cubin: bytes, names: list[str]) -> None:

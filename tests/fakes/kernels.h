@@ -127,7 +127,8 @@ inline void store_relaxed(Packet* address, Packet packet) {
 }
 inline u32 fetch_or(u32* address, u32 bits) { return __atomic_fetch_or(address, bits, __ATOMIC_SEQ_CST); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline void prefetch(const void*) {}
+inline void prefetch_l1(const void*) {}
+inline void prefetch_l2(const void*) {}
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline u64 nanoseconds() {

@@ -82,7 +82,6 @@ class Call(Structure):
         ("shape", c_uint64),
         ("rows", c_uint64),
         ("row_bytes", c_int),
-        ("two_shot", c_int),
         ("per_element", c_double),
         ("eps", c_double),
         ("weight_offset", c_double),

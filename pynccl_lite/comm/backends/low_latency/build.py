@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import tempfile
 from importlib import resources
@@ -21,7 +22,8 @@ _nvrtc = functools.cache(Nvrtc)
 
 def all_reduce_module(gpu: Gpu, rank: int, world_size: int) -> Module:
     """The rank is compiled in, which spares the kernels branches and registers."""
-    names = [f"{kernel}_{dtype.name}" for kernel in ("all_reduce", "all_reduce_rms_norm") for dtype in abi.DTYPES]
+    parts = ("one_shot", "two_shot"), ("all_reduce", "all_reduce_rms_norm"), (dtype.name for dtype in abi.DTYPES)
+    names = ["_".join(each) for each in itertools.product(*parts)]
     return _module(gpu, "all_reduce.cu", names, f"-DRANK={rank}", f"-DRANKS={world_size}")
 
 

@@ -1,5 +1,6 @@
 """Trying the kernels on the very GPUs and links that will run them, against values that NumPy computes."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +10,10 @@ from ....cuda import Gpu
 from ....errors import Error
 from ....nccl import DataType
 from ..steps import RmsNorm, Step
-from . import abi, grid
+from . import abi
 from .team import Team
 
 SCRATCH_BYTES = 2 << 20
-_MISALIGNMENTS = 0, 4, 0, 8  # the small cases run once for each, back to back, which uses each buffer many times
 _EPS = 1e-5
 
 
@@ -21,6 +21,7 @@ class _Case(NamedTuple):
     """One launch. The rows of its inputs are by rank."""
 
     step: Step
+    two_shot: bool
     x: int  # offsets into the scratch memory
     out: int
     inputs: Any
@@ -36,18 +37,18 @@ class SelfTest:
         self._random = np.random.RandomState(0)  # whose numbers are the same in every version of NumPy
         self._image = bytearray()  # of the scratch memory
         self._cases: list[_Case] = []
-        for misalignment in _MISALIGNMENTS:
-            for dtype in abi.DTYPES:
-                self._add(dtype, 1, 2051, misalignment)
-                self._add(dtype, 3, 1000, misalignment, with_norm=True)
-        # More than all channels move in one turn, and at three ranks or more in two shots.
-        rows = max(team.channels * abi.WARP * abi.PACKET_BYTES // 8192, 48) + 1
-        assert team.world_size == 2 or grid.is_two_shot(rows * 8192, team.world_size)
-        self._add(DataType.bfloat16, rows, 4096)
-        self._add(DataType.float16, rows, 4096, with_norm=True)
+        # Every kernel, back to back, which uses each buffer many times.
+        for misalignment, two_shot, dtype in itertools.product((0, 4), (False, True), abi.DTYPES):
+            self._add(dtype, 1, 2051, two_shot, misalignment)
+            self._add(dtype, 3, 1000, two_shot, misalignment, with_norm=True)
+        rows = team.channels * abi.WARP * abi.PACKET_BYTES // 8192 + 1  # more than all channels move in one turn
+        self._add(DataType.bfloat16, rows, 4096, two_shot=team.world_size > 2)
+        self._add(DataType.float16, rows, 4096, two_shot=team.world_size > 2, with_norm=True)
         assert len(self._image) <= SCRATCH_BYTES
 
-    def _add(self, dtype: DataType, rows: int, hidden: int, misalignment: int = 0, with_norm: bool = False) -> None:
+    def _add(
+        self, dtype: DataType, rows: int, hidden: int, two_shot: bool, misalignment: int = 0, with_norm: bool = False
+    ) -> None:
         def place(values: Any) -> int:
             self._image += bytes(-len(self._image) % abi.PACKET_BYTES + misalignment)
             offset = len(self._image)
@@ -58,11 +59,11 @@ class SelfTest:
         step = Step("AllReduce", rows * hidden, dtype, low_latency=True)
         x = place(inputs[self._team.rank])
         if not with_norm:
-            self._cases.append(_Case(step, x, x, inputs))
+            self._cases.append(_Case(step, two_shot, x, x, inputs))
             return
         residual, weight = (self._random.randint(-15, 16, shape, np.int8) for shape in ((rows, hidden), hidden))
         norm = RmsNorm(self._scratch + place(weight), hidden, _EPS, 1.0)
-        self._cases.append(_Case(step._replace(norm=norm), x, place(residual), inputs, residual, weight))
+        self._cases.append(_Case(step._replace(norm=norm), two_shot, x, place(residual), inputs, residual, weight))
 
     def run(self, stream: int, wait: Callable[[], None]) -> str:
         """Every rank calls it. Returns what went wrong on this one, or the empty string."""
@@ -82,7 +83,8 @@ class SelfTest:
     def _launch_all(self, stream: int) -> Error | None:
         try:
             for case in self._cases:
-                self._team.compile(case.step)(self._scratch + case.x, self._scratch + case.out, stream)()
+                bind = self._team.compile(case.step, case.two_shot)
+                bind(self._scratch + case.x, self._scratch + case.out, stream)()
         except Error as error:
             return error
         return None

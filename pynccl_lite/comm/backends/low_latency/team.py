@@ -19,10 +19,11 @@ from .order import LaunchOrder
 class Team:
     """Making one involves no other rank. It can launch once `connect` has given it all ranks' inboxes."""
 
-    def __init__(self, gpu: Gpu, rank: int, world_size: int, channels: int) -> None:
+    def __init__(self, gpu: Gpu, rank: int, world_size: int, max_blocks: int) -> None:
         self.rank = rank
         self.world_size = world_size
-        self.channels = channels
+        self.channels = grid.channel_count(max_blocks)
+        self._max_blocks = max_blocks
         self._gpu = gpu
         self._module = build.all_reduce_module(gpu, rank, world_size)
         self._order = LaunchOrder(gpu)
@@ -45,8 +46,10 @@ class Team:
         self._timeout = seconds
         self._status.timeout_ns = int(min(seconds * 1e9, 2**63))
 
-    def compile(self, step: Step) -> Bind:
-        launch = grid.for_all_reduce(step, self._pointers, self.world_size, self.channels)
+    def compile(self, step: Step, two_shot: bool | None = None) -> Bind:
+        if two_shot is None:
+            two_shot = grid.is_two_shot(step.count * abi.ITEMSIZES[step.dtype], self.world_size)
+        launch = grid.for_all_reduce(step, self._pointers, two_shot, self._max_blocks)
         return lambda src, dst, stream: self._order.ordered(launch.launcher(self._module, src, dst, stream), stream)
 
     # Failing

@@ -32,6 +32,19 @@ def disassemble(cubin, folder):
     return kernels
 
 
+def is_uniform(lines, place, register):
+    """Whether the lines just before `place` derive it from a vote alone, so that all lanes have one value in it."""
+    for earlier in reversed(range(place)):
+        if lines[earlier].endswith(":"):
+            break
+        if register in (registers := re.findall(r"\b[RP]\d+", lines[earlier])):
+            opcode = re.split(r"[. ]", lines[earlier])[0]
+            if registers[0] != register or opcode not in ("VOTE", "ISETP"):
+                break
+            return opcode == "VOTE" or all(is_uniform(lines, earlier, source) for source in registers[1:])
+    return False
+
+
 def reached_diverged(lines):
     """The warp-wide instructions to which some path leads from a branch whose barrier is still open."""
     found, seen = set(), set()
@@ -56,7 +69,8 @@ def reached_diverged(lines):
 
         is_conditional = bool(guard) or (opcode == "BRA" and "," in operands)
         if opcode == "BRA":
-            if is_conditional and barriers and not {"DIV", "U"} & set(modifiers):  # BRA.U is the same for all lanes
+            is_same_for_all = {"DIV", "U"} & set(modifiers) or (guard and is_uniform(lines, place, guard.strip("@! ")))
+            if is_conditional and barriers and not is_same_for_all:
                 branches |= {barriers}
             to_visit.append((lines.index(re.search(r"`\((.*)\)", operands)[1] + ":"), barriers, branches))
         if is_conditional or opcode not in ("BRA", "EXIT", "RET"):

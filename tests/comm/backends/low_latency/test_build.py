@@ -18,7 +18,9 @@ MAJOR = cuda.driver.version() // 1000 if cuda.device_count() else 13
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel_compiles_and_its_warps_reconverge(architecture, tmp_path):
     dtypes = "float16", "bfloat16", "float32"
-    all_reduces = {f"{kernel}_{dtype}" for kernel in ("all_reduce", "all_reduce_rms_norm") for dtype in dtypes}
+    all_reduces = {
+        f"{n}_shot_all_reduce{norm}_{dtype}" for n in ("one", "two") for norm in ("", "_rms_norm") for dtype in dtypes
+    }
     for source, macros, names in (
         ("all_reduce.cu", ["-DRANK=0", "-DRANKS=2"], all_reduces),
         ("all_reduce.cu", ["-DRANK=7", "-DRANKS=8"], all_reduces),
@@ -39,6 +41,21 @@ def test_a_shuffle_before_the_lanes_reconverge_is_found(before_the_shuffle, is_d
     shuffle = "SHFL.BFLY PT, R1, R0, 0x10, 0x1f"
     lines = ["BSSY B0, `(.end)", "@P0 BRA `(.join)", "MOV R0, RZ", ".join:", before_the_shuffle, shuffle, ".end:"]
     assert reached_diverged([*lines, "EXIT"]) == [shuffle] * is_diverged
+
+
+@pytest.mark.parametrize(
+    ("before_the_branch", "is_diverged"),
+    [
+        (["VOTE.ANY P0, P1"], False),
+        (["VOTE.ANY P1, P0"], True),
+        (["VOTE.ANY P0, P1", ".another_way_in:"], True),
+        (["VOTE.ANY R2, PT, P1", "ISETP.NE.AND P0, PT, R2, RZ, PT"], False),
+        (["VOTE.ANY R2, PT, P1", "S2R R3, SR_TID.X", "ISETP.NE.AND P0, PT, R2, R3, PT"], True),
+    ],
+)
+def test_a_branch_that_all_lanes_take_alike_does_not_part_them(before_the_branch, is_diverged):
+    lines = ["BSSY B0, `(.end)", *before_the_branch, "@!P0 BRA `(.join)", ".join:", "BAR.SYNC 0x0", ".end:", "EXIT"]
+    assert reached_diverged(lines) == ["BAR.SYNC 0x0"] * is_diverged
 
 
 def test_the_cache_is_used_unless_it_is_damaged_or_cannot_be_written(tmp_path, monkeypatch, caplog):

@@ -49,7 +49,6 @@ struct Call {
   u64 shape;  // 48 bits that must be the same on all ranks
   u64 rows;
   int row_bytes;
-  int two_shot;
   double per_element;  // 1 / the length of a row
   double eps;
   double weight_offset;

@@ -28,8 +28,10 @@ __device__ inline Packet without_empty_words(Packet packet) {
 // All threads of a warp call each method together, and take the same branches in it. It must take a turn.
 class Channel {
  public:
-  // Nothing here waits for its result, so the caller's first loads are under way at the same time.
+  // A kernel begins with this. It does not wait for the lock's word, so the caller's first loads overlap with that.
   __device__ explicit Channel(const Call& call) : call(call), team(call.team) {
+    prefetch_l2(lock());
+    wait_for_previous_kernel();
     if (lane() == 0) {
       turn = fetch_or(lock(), BUSY);
       state = State(load_relaxed(&team.state->stopped));
@@ -42,28 +44,28 @@ class Channel {
   }
 
   // The ranks' sum of this thread's packet, or NaN if the warp has failed. It takes one turn.
-  template <class Type>
+  template <class Type, bool TWO_SHOT>
   __device__ Packet all_reduce(Packet own) {
     begin_turn();
     if (state != RUNNING) return filled_with(NOT_A_NUMBER);
     own = without_empty_words(own);
 
     // In one shot every rank makes the sum. In two shots the channel's owner does, and sends it to the others.
-    const int owner = call.two_shot ? index() % RANKS : RANK;
+    const int owner = TWO_SHOT ? index() % RANKS : RANK;
     if (owner != RANK) {
       Packet sum[1];
       send(owner, own);
       send_header();
       return receive(owner, sum) ? sum[0] : filled_with(NOT_A_NUMBER);
     }
-    if (!call.two_shot) send_to_others(own);
+    if (!TWO_SHOT) send_to_others(own);
     send_header();
     Packet packets[RANKS];
     packets[RANK] = own;
     if (!receive(0, packets)) return filled_with(NOT_A_NUMBER);
     Type sum(packets[0]);
     for (int rank = 1; rank < RANKS; ++rank) add(sum, packets[rank]);
-    if (!call.two_shot) return sum.rounded();
+    if (!TWO_SHOT) return sum.rounded();
     const Packet result = without_empty_words(sum.rounded());
     send_to_others(result);
     return result;
@@ -147,6 +149,9 @@ class Channel {
       if (!began) began = nanoseconds();
       if (gives_up(its_header, incomplete, max(nanoseconds(), began) - began)) return false;
     }
+    // Only now is this block known to be running on all ranks. Started sooner, the next kernel's blocks could fill the
+    // GPU while they wait, and keep out another kernel that some rank needs first.
+    let_next_kernel_start();
     for_each_sender([](int, Packet* slot, Packet&) { store_relaxed(slot, filled_with(EMPTY)); });
     return true;
   }
@@ -155,7 +160,7 @@ class Channel {
     u32 absent = __ballot_sync(ALL_LANES, (its_header ^ header()) >> TURN_SHIFT);
     Failure failure = MISMATCHED;
     if (absent || !__any_sync(ALL_LANES, its_header != header())) {
-      if (__any_sync(ALL_LANES, load_relaxed(&team.state->stopped) || load_relaxed(&team.status->stop))) {
+      if (__any_sync(ALL_LANES, load_relaxed(&team.state->stopped) | load_relaxed(&team.status->stop))) {
         failure = STOPPED;
       } else if (__any_sync(ALL_LANES, waited_ns > load_relaxed(&team.status->timeout_ns))) {
         failure = TIMED_OUT;

@@ -40,7 +40,7 @@ __device__ inline void add_and_normalize(const Call& call, SumOf sum_of) {
     for (;; offset += stride) {
       const Packet own = x.load(offset);
       residual = residuals.load(offset);
-      if (offset < call.row_bytes) prefetch(call.weight + offset);  // at 8 ranks, no registers are free for it yet
+      if (offset < call.row_bytes) prefetch_l1(call.weight + offset);  // at 8 ranks, no registers are free for it yet
       Type total(sum_of(own));
       add(total, residual);
       residual = total.rounded();
