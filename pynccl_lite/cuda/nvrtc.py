@@ -61,7 +61,10 @@ def _open(driver_major: int) -> ctypes.CDLL:
                 for builtins in glob.glob(f"libnvrtc-builtins.so.{major}.*", root_dir=folder):
                     ctypes.CDLL(os.path.join(folder, builtins))
                 return ctypes.CDLL(path)
-    try:
-        return ctypes.CDLL(f"libnvrtc.so.{usable[0]}")
-    except OSError as error:
-        raise Error(f"NVRTC was not found ({error}). Run `pip install {_WHEELS[usable[0]][0]}`.") from None
+    errors = []
+    for major in usable:
+        try:
+            return ctypes.CDLL(f"libnvrtc.so.{major}")
+        except OSError as error:
+            errors.append(error)
+    raise Error(f"NVRTC was not found ({errors[0]}). Run `pip install {_WHEELS[usable[0]][0]}`.")

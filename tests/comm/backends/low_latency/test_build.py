@@ -85,3 +85,11 @@ def test_errors_name_the_cause():
     pytest.raises(pl.Error, Nvrtc, 11).match("needs one for CUDA 12 or later")
     with mock.patch("sys.path", []), mock.patch("ctypes.CDLL", side_effect=OSError("no such file")):
         pytest.raises(pl.Error, Nvrtc, 12).match("Run `pip install nvidia-cuda-nvrtc-cu12`")
+
+
+def test_a_system_nvrtc_older_than_the_driver_serves():
+    library = mock.MagicMock()
+    library.__getitem__.return_value.return_value = 0
+    with mock.patch("sys.path", []), mock.patch("ctypes.CDLL", side_effect=[OSError("no such file"), library]) as load:
+        Nvrtc(13)
+    assert [call.args for call in load.call_args_list] == [("libnvrtc.so.13",), ("libnvrtc.so.12",)]
