@@ -43,6 +43,7 @@ class OpInfo(NamedTuple):
     # JSON leaves out a None in the fields from here on.
     windows: str | None = None  # where its arrays lie, if in symmetric windows
     algorithm: str | None = None  # "low_latency" or "nccl", for an all-reduce once the former is enabled
+    row_length: int | None = None  # of all_reduce_rms_norm
 
     def __str__(self) -> str:
         if self.graph:
@@ -50,6 +51,8 @@ class OpInfo(NamedTuple):
         words = [self.operation]
         if self.dtype:
             words.append(f"of {self.count} {self.dtype}")
+        if self.row_length:
+            words.append(f"in rows of {self.row_length}")
         if self.op:
             words.append(f"({self.op})")
         if self.root is not None:
@@ -68,16 +71,19 @@ class OpInfo(NamedTuple):
 
     def signature(self, strict: bool = True) -> tuple[Any, ...]:
         """What all ranks must have alike. Unless `strict`, data that is only moved may differ in dtype."""
-        place = [each for each in (self.windows, self.algorithm) if each]
+        optional = [each for each in self[REQUIRED_FIELDS:] if each]
         if not (strict or self.op or self.sizes or self.graph):
-            return self.operation, self.root, self.nbytes, *place
+            return self.operation, self.root, self.nbytes, *optional
         # In an uneven all_to_all each rank has sizes of its own.
         amount = "uneven" if self.recv_sizes else self.sizes or self.count
-        return self.operation, self.root, amount, self.dtype, self.op, self.graph, *place
+        return self.operation, self.root, amount, self.dtype, self.op, self.graph, *optional
 
     def as_list(self) -> list[Any]:
         """For a message. `from_json` is the way back."""
-        return list(self if self.algorithm else self[: REQUIRED_FIELDS + bool(self.windows)])
+        fields = list(self)
+        while len(fields) > REQUIRED_FIELDS and fields[-1] is None:
+            fields.pop()
+        return fields
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -36,7 +36,7 @@ def all_reduce_rms_norm(world: World, x: Buffer, residual: Buffer | None, option
     chosen = choose_algorithm(asked, x, "sum", world.low_latency_bytes)
     norm = RmsNorm(options.weight_address, hidden, options.eps, options.weight_offset)
     step = Step("AllReduce", x.size, DataType[x.dtype], RedOp.sum, low_latency=chosen == "low_latency", norm=norm)
-    info = OpInfo("all_reduce_rms_norm", x.size, x.dtype, x.nbytes, op="sum", algorithm=chosen)
+    info = OpInfo("all_reduce_rms_norm", x.size, x.dtype, x.nbytes, op="sum", algorithm=chosen, row_length=hidden)
     return OpPlan(info, [step], x.nbytes, x.nbytes, weight=range(norm.weight, norm.weight + weight.nbytes))
 
 

@@ -11,6 +11,7 @@ import torch
 import pynccl_lite as pl
 
 from ...fakes.emulation import Emulated, emulated_kernels
+from ...jobs import fresh
 from ..backends.low_latency import checks
 
 
@@ -49,6 +50,15 @@ def test_prepared_and_grouped_it_agrees_with_torch(comm):
         expected = 3 * start - 5
         torch.testing.assert_close(call(), (torch.nn.functional.rms_norm(expected, (16,), weight, 1e-6), expected))
     assert other.tolist() == [4] * 4
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_check_compares_the_length_of_rows(comm):
+    x = torch.ones((4, 8) if comm.rank else (8, 4))
+    with fresh(comm, check=True) as own:
+        error = pytest.raises(pl.MismatchError, own.all_reduce_rms_norm, x, x.clone(), x[0].clone(), eps=1)
+        error.match(r"rank 0: .* in rows of 4 .*\n.*rank 1: .* in rows of 8")
 
 
 @pytest.mark.host
