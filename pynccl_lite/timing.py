@@ -26,6 +26,8 @@ CANCEL_POLL = 0.1
 STUCK_POLL = 0.5
 # After one of the host's deadlines, for a low-latency kernel that is waiting to say for which ranks.
 KERNEL_ANSWER_WAIT = 0.2
+# For a low-latency kernel's wait, once a peer has closed. All that it will ever receive is on its way by then.
+CLOSED_PEER_WAIT = 1.0
 # For a peer's kernel, in the test that `enable_low_latency` makes.
 SELF_TEST_WAIT = 5.0
 # A machine that loses power closes no connection. The kernel gives it up after SILENT_PEER.

@@ -31,6 +31,15 @@ class Step(NamedTuple):
 BARRIER = Step("AllReduce", 1, DataType.float32, RedOp.sum)
 
 
+def has_own_kernel(steps: list[Step]) -> bool:
+    return any(step.low_latency or step.norm for step in steps)
+
+
+def runs_as_sends(steps: list[Step]) -> bool:
+    """NCCL pairs these with the peers' by their order among all sends and receives."""
+    return any(step.name in ("Send", "Recv", "AlltoAll", "Gather", "Scatter") for step in steps)
+
+
 def as_sends_and_receives(step: Step, rank: int, world_size: int) -> list[Step]:
     """AlltoAll, Gather or Scatter as NCCL itself runs them, for versions that lack the functions."""
     sends = [Step("Send", step.count, peer=peer, src=peer * step.count) for peer in range(world_size)]

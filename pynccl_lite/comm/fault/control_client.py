@@ -248,6 +248,10 @@ class ControlClient:
 
     # For any thread
 
+    def ranks_that_left(self) -> list[int]:
+        """The first that closed in good order, and rank 0 if it has."""
+        return list(self._left)
+
     def _send_report(self) -> None:
         self._channel.send(Kind.REPORT, report=self._recorder.report(self._current_activity()))
 

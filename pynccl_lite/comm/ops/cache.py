@@ -117,7 +117,10 @@ class OpCache:
     def renewed(self, op: CompiledOp, src: int, dst: int) -> CompiledOp:
         """An op from before the windows or the algorithms changed, as it is to run now."""
         if op.name.startswith("all_reduce"):
-            op = self._compiled_op(op.recipe, cacheable=True)
+            try:
+                op = self._compiled_op(op.recipe, cacheable=True)
+            except ArgumentError as error:
+                raise type(error)(f"{op.name}: {error}") from None
         return self.for_windows(op, src, dst)
 
     def for_windows(self, op: CompiledOp, src: int, dst: int) -> CompiledOp:

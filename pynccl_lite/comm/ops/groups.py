@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from ...errors import ArgumentError
 from ..backends.base import Backend
+from ..backends.steps import has_own_kernel, runs_as_sends
 from .calls import OpCall, launch_calls, open_group
 from .dispatch import Dispatcher
 
@@ -50,6 +51,7 @@ def _launch(calls: list[OpCall]) -> None:
     # Ranks may name the communicators in any order, but must wait for each other on them in one. With no control
     # channel a peer may be another program, which keeps the order that it was given.
     calls = sorted(calls, key=lambda call: call.backend.faults.identity.name if call.backend.faults.control else "")
+    _check_order(calls)
     # NCCL first: it only enqueues, while the host backend waits for its peers.
     for name in ("nccl", "host"):
         if batch := [call for call in calls if call.backend.name == name]:
@@ -82,4 +84,22 @@ def _check_own_sends(calls: list[OpCall]) -> None:
             raise ArgumentError(
                 f"group: this rank receives {own['Recv']} bytes from itself, "
                 f"expected {own['Send']} (what it sends itself)"
+            )
+
+
+def _check_order(calls: list[OpCall]) -> None:
+    """Messages run after our own kernels, and hold back the collectives that NCCL makes of sends.
+
+    A rank with no message would not hold those back, and the two orders would wait for each other.
+    """
+    message = held_back = None
+    for call in calls:
+        if call.work.is_message:
+            message = message or call.op.name
+        elif message and runs_as_sends(call.work.steps):
+            held_back = call.op.name
+        elif held_back and has_own_kernel(call.work.steps):
+            raise ArgumentError(
+                f"group: {message}, {held_back} and then {call.op.name} could deadlock, since that one runs outside "
+                f"NCCL's group. Call it before {held_back}, on all ranks."
             )

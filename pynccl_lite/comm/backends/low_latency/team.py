@@ -1,12 +1,13 @@
 """One rank's kernels, with the memory through which they meet their peers', fail, and are stopped."""
 
 import time
+from collections.abc import Collection
 from ctypes import c_void_p, sizeof
 
 from .... import timing
 from ....cluster.deadline import Deadline, spell_seconds
 from ....cuda import Gpu
-from ....errors import ClosedError, CollectiveTimeoutError, Error, name_ranks
+from ....errors import ClosedError, CollectiveTimeoutError, Error, PeerLostError, name_ranks
 from ...fault.diagnosis import compare
 from ...fault.flight_recorder import OpInfo
 from ..base import Bind
@@ -33,6 +34,7 @@ class Team:
         self._status = abi.HostStatus.from_address(status)
         self._status.stop = self._status.failure = 0
         self._timeout = 0.0
+        self._closed_ranks: Collection[int] = ()
 
     def connect(self, inboxes: list[int], stream: int) -> None:
         """No rank may launch until all ranks' streams have done this."""
@@ -73,8 +75,15 @@ class Team:
             text = f"the ranks made different calls, whose results are NaN:\n{mismatch.text}"
             return mismatch._replace(text=text).error_on(self.rank)
         absent = [rank for rank in range(self.world_size) if status.absent >> rank & 1]
+        if closed := [rank for rank in absent if rank in self._closed_ranks]:
+            return PeerLostError(f"{own} heard nothing from {name_ranks(closed)}, which had closed or exited", closed)
         text = f"{own} heard nothing from {name_ranks(absent)} within {spell_seconds(self._timeout)}"
         return CollectiveTimeoutError(text, absent)
+
+    def note_closed(self, ranks: Collection[int]) -> None:
+        """Their kernels have ended. So all ranks have come to the launches that they made, and no other can finish."""
+        self._closed_ranks = ranks
+        self._status.timeout_ns = min(self._status.timeout_ns, int(timing.CLOSED_PEER_WAIT * 1e9))
 
     def time_out_now(self, deadline: Deadline) -> None:
         """The host's deadline has passed. Give a kernel that is waiting the time to say for which ranks."""
@@ -112,5 +121,5 @@ class Team:
 
 def _describe(header: int) -> OpInfo:
     size, dtype, hidden = abi.Shape.from_header(header)
-    operation = f"all_reduce_rms_norm with rows of {hidden}" if hidden else "all_reduce"
-    return OpInfo(operation, size, dtype.name, op="sum", algorithm="low_latency")
+    operation = "all_reduce_rms_norm" if hidden else "all_reduce"
+    return OpInfo(operation, size, dtype.name, op="sum", algorithm="low_latency", row_length=hidden or None)

@@ -21,7 +21,7 @@ from ...lifecycle import Lifecycle
 from ..base import Backend, Bind, Enqueue, MakeFaultHandler, Work
 from ..low_latency import build, grid
 from ..low_latency.team import Team
-from ..steps import BARRIER, Step, as_sends_and_receives
+from ..steps import BARRIER, Step, as_sends_and_receives, has_own_kernel, runs_as_sends
 from . import memory
 from .handle import Handle, run_in_thread
 from .launch_gate import LaunchGate
@@ -33,14 +33,9 @@ from .windows import Registrations
 _pointer = c_void_p.from_param
 
 _POINT_TO_POINT = "Send", "Recv"
-_RUN_AS_SENDS = *_POINT_TO_POINT, "AlltoAll", "Gather", "Scatter"
 _ALIGNMENT = 256  # of the result in a staging buffer
 _SUSPEND_MEMORY = 1  # NCCL_SUSPEND_MEM
 _MEMORY_STATS = {"suspendable": 0, "persistent": 2, "total": 3}  # ncclCommMemStat_t
-
-
-def _has_own_kernel(steps: list[Step]) -> bool:
-    return any(step.low_latency or step.norm for step in steps)
 
 
 class NcclBackend(Backend):
@@ -123,7 +118,7 @@ class NcclBackend(Backend):
     # Launching
 
     def compile(self, steps: list[Step]) -> Bind:
-        if _has_own_kernel(steps):
+        if has_own_kernel(steps):
             return self._compile_with_own_kernel(steps[0])
         binds = self.compile_each(steps)
         if len(binds) == 1:
@@ -192,18 +187,18 @@ class NcclBackend(Backend):
         # Our own kernels cannot be in NCCL's group. They split it, so that collectives keep the order that they have on
         # a rank that does not group them. Messages may depend on each other, and all go into the last part. So does
         # whatever NCCL runs as sends after one of them, since it pairs sends and receives by their order.
-        splits = any(_has_own_kernel(work.steps) for _, work in batch)
+        splits = any(has_own_kernel(work.steps) for _, work in batch)
         part: list[Enqueue] = []
         last_part: list[Enqueue] = []
         for backend, (steps, src, dst, stream, is_message) in batch:
             assert isinstance(backend, NcclBackend)
-            if _has_own_kernel(steps):
+            if has_own_kernel(steps):
                 if part:
                     self._launch_part(part, batch)
                 part = []
                 backend.compile(steps)(src, dst, stream)()
                 continue
-            goes_last = splits and (is_message or (last_part and any(step.name in _RUN_AS_SENDS for step in steps)))
+            goes_last = splits and (is_message or (last_part and runs_as_sends(steps)))
             for bind in backend.compile_each(steps):
                 (last_part if goes_last else part).append(bind(src, dst, stream))
         self._launch_part(part + last_part, batch)
@@ -319,6 +314,8 @@ class NcclBackend(Backend):
             raise failure
 
     def _poll_from_watchdog(self) -> None:
+        if (team := self.team) and self.faults.control and (closed := self.faults.control.ranks_that_left()):
+            team.note_closed(closed)
         self._poll_own_kernels()
         if self.handle.blocking:  # a nonblocking communicator may be asked only by the thread that calls it
             self.handle.poll_async_error()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.cluster.deadline import Deadline
 from pynccl_lite.comm import internal
 from pynccl_lite.comm.arrays.layout import TORCH
 from pynccl_lite.comm.backends.low_latency import build, grid
@@ -75,6 +76,9 @@ def test_the_norm_alone_follows_nccl(fake):
             calls = fake.calls(("ncclAllReduce", "cuLaunchKernelEx"))
             assert calls[0][:4] == ("ncclAllReduce", x.data.ptr, x.data.ptr, values.size)
             assert len(calls) == 1 + bool(values.size)
+        fake.set(FAKE_RESULT_ncclAllReduce=4)
+        pytest.raises(pl.NcclError, comm.all_reduce_rms_norm, *(ones(comm) for _ in range(3)), eps=1)
+        assert not fake.calls("cuLaunchKernelEx")
 
 
 def test_ranks_delayed_at_random_never_take_another_calls_values(fake):
@@ -128,8 +132,10 @@ def test_only_bytes_type_and_op_choose_the_path(fake):
         on_all(ENABLE, 1 << 20)
         for hidden, expected in (16384, "low_latency"), (16385, "nccl"):
             assert path_of(comm.all_reduce_rms_norm, *(ones(comm, hidden) for _ in range(3)), eps=1) == expected
+        insistent = comm.prepare("all_reduce", ones(comm), algorithm="low_latency")
         on_all(ENABLE, 8)
         assert path_of(early) == "nccl"
+        pytest.raises(pl.ArgumentError, insistent).match("^all_reduce: .*expected at most max_bytes, 8")
 
 
 def test_a_group_keeps_the_order_of_collectives_and_its_messages_together(fake):
@@ -149,7 +155,8 @@ def test_a_group_keeps_the_order_of_collectives_and_its_messages_together(fake):
             ("send max ours max recv", "( AllReduce ) ours ( AllReduce Send Recv )"),
             ("uneven ours", "( Send ) ours ( )"),
             ("ours uneven even", "ours ( Send AlltoAll )"),
-            ("recv even ours", "ours ( Recv AlltoAll )"),
+            ("recv ours even", "ours ( Recv AlltoAll )"),
+            ("even recv ours", "( AlltoAll ) ours ( Recv )"),
             ("recv max", "( Recv AllReduce )"),
         ):
             fake.calls()
@@ -158,6 +165,10 @@ def test_a_group_keeps_the_order_of_collectives_and_its_messages_together(fake):
                     calls[name]()
             spelling = {"ncclGroupStart": "(", "ncclGroupEnd": ")", "cuLaunchKernelEx": "ours"}
             assert " ".join(spelling.get(name, name[4:]) for name, *_ in fake.calls(("nccl", "cuLaunch"))) == expected
+        with pytest.raises(pl.ArgumentError, match="recv, all_to_all and then all_reduce could deadlock"), comm.group():
+            for name in "recv", "even", "ours":
+                calls[name]()
+        assert not fake.calls(("nccl", "cuLaunch"))
 
 
 def test_nccl_on_a_side_stream_is_ordered_with_the_kernels_of_its_own_communicator(fake):
@@ -192,6 +203,8 @@ def test_launches_on_two_streams_are_ordered_but_never_across_a_capture(fake):
         with pl.capture(comm):
             assert waits_on(comm.stream.ptr) == []
         assert waits_on(7) == []
+        with mock.patch.multiple(team_of(comm)._gpu, capturing_now=lambda _: True, capture_id=lambda _: 99):
+            assert [waits_on(stream) for stream in (7, 7, 8, 7)] == [[], [], [8], [7]]  # a capture that has forked
 
 
 # Enabling
@@ -216,6 +229,19 @@ def test_kernels_that_cannot_run_raise_on_all_ranks_and_leave_nccl_working(fake,
         assert on_all(lambda comm: comm.all_reduce(ones(comm)).values[0]) == [2, 2]
 
 
+def test_the_self_test_runs_every_kernel_under_its_own_deadline_and_checks_the_norm(fake):
+    deadlines, kernels = set(), set()
+
+    def compile_with_a_wrong_eps(team, step, two_shot, real=Team.compile):
+        deadlines.add(team._status.timeout_ns)
+        kernels.add((step.dtype, bool(step.norm), two_shot))
+        return real(team, step._replace(norm=step.norm and step.norm._replace(eps=50)), two_shot)
+
+    with emulated_ranks(fake, 2) as on_all, mock.patch.object(Team, "compile", compile_with_a_wrong_eps):
+        assert all("all_reduce_rms_norm of 3000 float16 gave wrong" in str(each) for each in errors_of(on_all, ENABLE))
+    assert deadlines == {5e9} and len(kernels) == 3 * 2 * 2
+
+
 def test_what_one_rank_lacks_is_raised_on_all(fake):
     real = build.all_reduce_module
 
@@ -229,6 +255,8 @@ def test_what_one_rank_lacks_is_raised_on_all(fake):
             assert set(map(str, errors_of(on_all, ENABLE))) == {"enable_low_latency: on rank 1, NVRTC was not found"}
         differing = errors_of(on_all, lambda comm: ENABLE(comm, 8 + comm.rank), pl.MismatchError)
         assert "rank 1 has max_bytes=9, but rank 0 has max_bytes=8" in str(differing[0])
+        with mock.patch.object(on_all.comms[1]._core.dispatcher.windows, "registered_names", lambda: ["one more"]):
+            assert "one more" in str(errors_of(on_all, ENABLE, pl.MismatchError)[0])
         for wrong in (0, True, 1.5, 2**30 + 1):
             refused = errors_of(on_all, lambda comm, wrong=wrong: ENABLE(comm, wrong if comm.rank else None))
             assert all(f"max_bytes is {wrong}, expected None or an integer" in str(error) for error in refused)
@@ -344,6 +372,28 @@ def test_a_wait_ends_when_a_peer_is_known_to_have_gone(fake):
         pytest.raises(pl.PeerLostError, comm.close)  # the program had not been told
 
 
+@pytest.mark.parametrize("leaving", [0, 1])
+def test_a_launch_that_the_host_never_saw_does_not_wait_for_a_rank_that_has_closed(fake, leaving):
+    with emulated_ranks(fake, 2) as on_all:
+        on_all(ENABLE)
+        comm = on_all.comms[1 - leaving]
+        on_all.comms[leaving].close()
+        with ends_with(pl.PeerLostError, 8, [leaving], "had closed or exited"):  # and not the communicator's 20 s
+            unseen_launch(comm, x := ones(comm))()
+            comm.synchronize()
+        assert np.isnan(x.values).all()
+
+
+def test_a_failure_that_only_the_exit_finds_counts_as_garbage(fake):
+    with emulated_ranks(fake, 2, watch=False) as on_all:
+        on_all(ENABLE)
+        comm = on_all.comms[0]
+        shorten_timeout(comm, 0.1)
+        unseen_launch(comm, ones(comm))()
+        comm._core.shutdown.begin_exit(Deadline(5))
+        assert isinstance(comm.failure, pl.CollectiveTimeoutError) and comm._core.faults.has_unreported_garbage()
+
+
 def test_a_launch_beside_another_is_refused(fake):
     with emulated_ranks(fake, 2) as on_all, ThreadPoolExecutor() as gpu:
         on_all(ENABLE)
@@ -356,11 +406,23 @@ def test_a_launch_beside_another_is_refused(fake):
         pytest.raises(pl.Error, comm.synchronize).match("began while another low-latency kernel")
 
 
+def inboxes(team):
+    return [ctypes.string_at(address, 4096) for address in team._pointers.inboxes[:2]]
+
+
+def test_a_replay_after_a_healthy_close_touches_no_window(fake):
+    with emulated_ranks(fake, 2) as on_all:
+        on_all(ENABLE)
+        comm = on_all.comms[0]
+        team, replay = team_of(comm), unseen_launch(comm, x := ones(comm))
+        on_all(pl.Communicator.close)
+        before = inboxes(team)
+        replay()
+        assert np.isnan(x.values).all() and inboxes(team) == before
+
+
 @pytest.mark.parametrize("end", [pl.Communicator.close, pl.Communicator.abort])
 def test_no_kernel_touches_a_window_once_nccl_may_unmap_it(fake, end):
-    def inboxes(team):
-        return [ctypes.string_at(address, 4096) for address in team._pointers.inboxes[:2]]
-
     still_running, real = [], Team.retire
     retired = threading.Event()
 

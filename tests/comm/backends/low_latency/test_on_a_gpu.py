@@ -196,6 +196,22 @@ def test_a_plain_graph_outlives_its_communicator(comm, end):
     assert comm.all_reduce(x.fill_(1)).unique().tolist() == [2]
 
 
+@over_peer_to_peer
+@pytest.mark.sizes(2)
+def test_a_plain_graph_does_not_wait_for_a_rank_that_has_closed(comm):
+    with enabled(comm) as own:
+        graph = plain_graph(own.all_reduce, x := torch.ones(8, device=comm.device))
+        if own.rank == 1:
+            own.close()
+        comm.barrier()
+        if own.rank == 0:
+            with ends_with(pl.PeerLostError, 6, [1], "had closed or exited"):
+                graph.replay()
+                own.synchronize()
+            assert x.isnan().all()
+    comm.barrier()
+
+
 def lose_rank_2(rank, how, replayed):
     comm = rank.join(timeout=JOB_SECONDS)
     comm.enable_low_latency()
