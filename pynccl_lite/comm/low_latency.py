@@ -14,6 +14,7 @@ from .backends.base import Backend
 from .backends.low_latency import abi, grid
 from .backends.low_latency.team import Team
 from .backends.nccl.backend import NcclBackend
+from .backends.nccl.launch_gate import LaunchGate
 from .backends.nccl.memory import Allocation
 from .core import Core
 from .fault.flight_recorder import OpInfo
@@ -56,7 +57,8 @@ def _start_kernels(comm: Ranks, core: Core, backend: NcclBackend) -> None:
     gpu, faults, stream = backend.gpu, backend.faults, backend.streams.own.ptr
     gpus = comm.all_gather_json([gpu.uuid, gpu.multiprocessors])
     ranks_on = Counter(uuid for uuid, _ in gpus)
-    max_blocks = min(grid.block_limit(multiprocessors, ranks_on[uuid]) for uuid, multiprocessors in gpus)
+    # Threads that are not in this communicator run their kernels at the same time too.
+    max_blocks = min(grid.block_limit(count, max(ranks_on[uuid], LaunchGate.threads)) for uuid, count in gpus)
     inbox_bytes = abi.inbox_bytes(grid.channel_count(max_blocks), backend.world_size)
 
     def prepare() -> tuple[Team, Allocation, SelfTest]:

@@ -26,7 +26,7 @@ def enter(device: int, world_size: int, options: Options) -> None:
             if importlib.util.find_spec(library):
                 importlib.import_module(library)
         Library().require(MULTI_RANK_SINCE, 'share_gpu="threads"', ArgumentError)
-        LaunchGate.enabled = True
+        LaunchGate.threads = world_size
         gpu = open_gpu(device)
         make_current(gpu)
         if "maxCTAs" not in options.config and "NCCL_MAX_CTAS" not in settings():

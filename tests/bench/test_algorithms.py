@@ -334,7 +334,7 @@ def emulated_memory():
 
 
 def test_the_real_kernels_pass_the_check_that_an_nccl_which_moves_nothing_fails(fake):
-    with mock.patch.object(LaunchGate, "enabled", True), emulated_ranks(fake, 2) as on_all, emulated_memory():
+    with mock.patch.object(LaunchGate, "threads", 2), emulated_ranks(fake, 2) as on_all, emulated_memory():
         report, _ = on_all(emulated_race, "all")
     assert report.algorithms == ALL
     assert [[timing.nwrong for timing in row.timings.values()] for row in report.rows] == [

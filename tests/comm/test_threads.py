@@ -78,7 +78,7 @@ def test_what_threads_cannot_do_is_refused(fake):
 
 
 def gated(size, **options):
-    with mock.patch.object(LaunchGate, "enabled", True):
+    with mock.patch.object(LaunchGate, "threads", size):
         return meet_as_threads(size, **options)
 
 

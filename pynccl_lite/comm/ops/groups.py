@@ -48,10 +48,10 @@ def _launch(calls: list[OpCall]) -> None:
         launcher.faults.require_open("group")
     _check_overlap(calls)
     _check_own_sends(calls)
+    _check_order([call for call in calls if call.backend.name == "nccl"])
     # Ranks may name the communicators in any order, but must wait for each other on them in one. With no control
     # channel a peer may be another program, which keeps the order that it was given.
     calls = sorted(calls, key=lambda call: call.backend.faults.identity.name if call.backend.faults.control else "")
-    _check_order(calls)
     # NCCL first: it only enqueues, while the host backend waits for its peers.
     for name in ("nccl", "host"):
         if batch := [call for call in calls if call.backend.name == name]:
@@ -88,18 +88,19 @@ def _check_own_sends(calls: list[OpCall]) -> None:
 
 
 def _check_order(calls: list[OpCall]) -> None:
-    """Messages run after our own kernels, and hold back the collectives that NCCL makes of sends.
+    """Messages run after our own kernels, and hold back their communicator's later collectives that are made of sends.
 
     A rank with no message would not hold those back, and the two orders would wait for each other.
     """
-    message = held_back = None
-    for call in calls:
+    kernels = [(index, call) for index, call in enumerate(calls) if has_own_kernel(call.work.steps)]
+    messages: dict[Backend, str] = {}
+    for index, call in enumerate(calls):
         if call.work.is_message:
-            message = message or call.op.name
-        elif message and runs_as_sends(call.work.steps):
-            held_back = call.op.name
-        elif held_back and has_own_kernel(call.work.steps):
-            raise ArgumentError(
-                f"group: {message}, {held_back} and then {call.op.name} could deadlock, since that one runs outside "
-                f"NCCL's group. Call it before {held_back}, on all ranks."
-            )
+            messages[call.backend] = call.op.name
+        elif call.backend in messages and runs_as_sends(call.work.steps):
+            for kernel_index, kernel in kernels:
+                if kernel_index > index or kernel.backend is not call.backend:  # communicators run in any order
+                    raise ArgumentError(
+                        f"group: {call.op.name} after {messages[call.backend]} could deadlock with {kernel.op.name}, "
+                        "which NCCL cannot group with them. Make that call outside the group."
+                    )

@@ -54,6 +54,18 @@ def test_prepared_and_grouped_it_agrees_with_torch(comm):
 
 @pytest.mark.host
 @pytest.mark.sizes(2)
+def test_on_the_cpu_it_has_any_place_in_a_group(comm):
+    x, residual, weight, sent, received, parts = (torch.ones(2) for _ in range(6))
+    with comm.group():
+        comm.send(sent, 1 - comm.rank)
+        comm.recv(received, 1 - comm.rank)
+        comm.all_to_all(parts)
+        comm.all_reduce_rms_norm(x, residual, weight, eps=0)
+    assert residual.tolist() == [3, 3]
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
 def test_check_compares_the_length_of_rows(comm):
     x = torch.ones((4, 8) if comm.rank else (8, 4))
     with fresh(comm, check=True) as own:

@@ -83,7 +83,8 @@ class Team:
     def note_closed(self, ranks: Collection[int]) -> None:
         """Their kernels have ended. So all ranks have come to the launches that they made, and no other can finish."""
         self._closed_ranks = ranks
-        self._status.timeout_ns = min(self._status.timeout_ns, int(timing.CLOSED_PEER_WAIT * 1e9))
+        if self._timeout > timing.CLOSED_PEER_WAIT and self._status.timeout_ns:
+            self.set_timeout(timing.CLOSED_PEER_WAIT)
 
     def time_out_now(self, deadline: Deadline) -> None:
         """The host's deadline has passed. Give a kernel that is waiting the time to say for which ranks."""

@@ -54,7 +54,7 @@ class NcclBackend(Backend):
         self.streams = StreamTracker(self.gpu)
         self.registrations = Registrations(handle)
         self.buffers_sends = self.world_size > 1
-        self.gate = LaunchGate(faults.identity) if LaunchGate.enabled else None
+        self.gate = LaunchGate(faults.identity) if LaunchGate.threads else None
         self.has_thread_ranks = self.gate is not None
         self.team: Team | None = None  # our own kernels, from when they can be launched until they are retired
         self._may_use_copy_engines = config.CTAPolicy not in (abi.UNSET, 0) or "NCCL_CTA_POLICY" in settings()
@@ -190,6 +190,7 @@ class NcclBackend(Backend):
         splits = any(has_own_kernel(work.steps) for _, work in batch)
         part: list[Enqueue] = []
         last_part: list[Enqueue] = []
+        with_messages = set()
         for backend, (steps, src, dst, stream, is_message) in batch:
             assert isinstance(backend, NcclBackend)
             if has_own_kernel(steps):
@@ -198,7 +199,9 @@ class NcclBackend(Backend):
                 part = []
                 backend.compile(steps)(src, dst, stream)()
                 continue
-            goes_last = splits and (is_message or (last_part and runs_as_sends(steps)))
+            if is_message:
+                with_messages.add(backend)
+            goes_last = splits and backend in with_messages and runs_as_sends(steps)
             for bind in backend.compile_each(steps):
                 (last_part if goes_last else part).append(bind(src, dst, stream))
         self._launch_part(part + last_part, batch)

@@ -35,7 +35,7 @@ _lock = threading.Lock()
 class LaunchGate:
     """One rank's gate. Make it before the communicator's first collective, after which all ranks have theirs."""
 
-    enabled = False  # whether this process is one that `spawn` has started for thread ranks
+    threads = 0  # how many ranks `spawn` has started as threads of this process
 
     def __init__(self, identity: Identity) -> None:
         self._rank = identity.rank

@@ -1,6 +1,7 @@
 """Compiling the kernels with the real NVRTC, which needs no GPU, and the cache of the results."""
 
 import logging
+import re
 from unittest import mock
 
 import pytest
@@ -31,6 +32,8 @@ def test_every_kernel_compiles_and_its_warps_reconverge(architecture, tmp_path):
         for name, lines in kernels.items():
             assert any(line.startswith("SHFL") for line in lines), name  # or the listing was misread
             assert not reached_diverged(lines), (name, macros)
+            if architecture != "sm_80":  # it may start early, and ACQBULK waits for the kernel before it
+                assert re.search(r"\b(ACQBULK|LDG|STG|ATOMG?|LD|ST)\b", "\n".join(lines))[0] == "ACQBULK", name
 
 
 @pytest.mark.parametrize(

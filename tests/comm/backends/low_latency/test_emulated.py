@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -15,13 +16,15 @@ from pynccl_lite.comm import internal
 from pynccl_lite.comm.arrays.layout import TORCH
 from pynccl_lite.comm.backends.low_latency import build, grid
 from pynccl_lite.comm.backends.low_latency.team import Team
+from pynccl_lite.comm.backends.nccl.launch_gate import LaunchGate
 from pynccl_lite.comm.backends.steps import Step
 from pynccl_lite.comm.fault.announce import log
+from pynccl_lite.cuda.module import Module
 from pynccl_lite.nccl import DataType
 
 from ....fakes import Stream
 from ....fakes.emulation import Emulated, emulated_kernels, emulated_ranks
-from ....jobs import ends_with, until
+from ....jobs import ends_with, meet_as_threads, until
 from . import checks
 
 ENABLE = pl.Communicator.enable_low_latency
@@ -41,6 +44,19 @@ def shorten_timeout(comm, seconds=0.5):
 
 def errors_of(on_all, function, kind=pl.Error):
     return on_all(lambda comm: pytest.raises(kind, function, comm).value)
+
+
+@contextmanager
+def launches():
+    """The kernel and the number of blocks of each launch that is made ready meanwhile."""
+    grids = []
+
+    def launcher(module, kernel, blocks, *rest, real=Module.launcher):
+        grids.append((kernel, blocks))
+        return real(module, kernel, blocks, *rest)
+
+    with mock.patch.object(Module, "launcher", launcher):
+        yield grids
 
 
 # Values
@@ -165,10 +181,29 @@ def test_a_group_keeps_the_order_of_collectives_and_its_messages_together(fake):
                     calls[name]()
             spelling = {"ncclGroupStart": "(", "ncclGroupEnd": ")", "cuLaunchKernelEx": "ours"}
             assert " ".join(spelling.get(name, name[4:]) for name, *_ in fake.calls(("nccl", "cuLaunch"))) == expected
-        with pytest.raises(pl.ArgumentError, match="recv, all_to_all and then all_reduce could deadlock"), comm.group():
+        with pytest.raises(pl.ArgumentError, match="all_to_all after recv could deadlock"), comm.group():
             for name in "recv", "even", "ours":
                 calls[name]()
         assert not fake.calls(("nccl", "cuLaunch"))
+
+
+def test_a_group_over_two_communicators_is_judged_alike_whichever_runs_first(fake):
+    with emulated_ranks(fake, 2) as on_all:
+        on_all(ENABLE)
+        fake.set(FAKE_SKIP_KERNELS=1)
+        comm, other = on_all.comms[0], meet_as_threads(2)[0]
+
+        def group(receiver):
+            with comm.group(), other.group():
+                comm.all_reduce(ones(comm))
+                receiver.recv(ones(comm), 1)
+                other.all_to_all(ones(comm), out=ones(comm))
+
+        faults = other._core.faults
+        for name in "0", "z":
+            with mock.patch.object(faults, "identity", faults.identity._replace(name=name)):
+                group(receiver=comm)
+                pytest.raises(pl.ArgumentError, group, receiver=other).match("Make that call outside the group")
 
 
 def test_nccl_on_a_side_stream_is_ordered_with_the_kernels_of_its_own_communicator(fake):
@@ -230,16 +265,28 @@ def test_kernels_that_cannot_run_raise_on_all_ranks_and_leave_nccl_working(fake,
 
 
 def test_the_self_test_runs_every_kernel_under_its_own_deadline_and_checks_the_norm(fake):
-    deadlines, kernels = set(), set()
+    deadlines = set()
 
     def compile_with_a_wrong_eps(team, step, two_shot, real=Team.compile):
         deadlines.add(team._status.timeout_ns)
-        kernels.add((step.dtype, bool(step.norm), two_shot))
         return real(team, step._replace(norm=step.norm and step.norm._replace(eps=50)), two_shot)
 
     with emulated_ranks(fake, 2) as on_all, mock.patch.object(Team, "compile", compile_with_a_wrong_eps):
-        assert all("all_reduce_rms_norm of 3000 float16 gave wrong" in str(each) for each in errors_of(on_all, ENABLE))
-    assert deadlines == {5e9} and len(kernels) == 3 * 2 * 2
+        with launches() as grids:
+            errors = errors_of(on_all, ENABLE)
+        assert all("all_reduce_rms_norm of 3000 float16 gave wrong values" in str(error) for error in errors)
+    assert deadlines == {5e9} and len({kernel for kernel, _ in grids}) == 2 * 2 * 3
+
+
+@pytest.mark.parametrize("threads", [0, 8])
+def test_a_large_sum_takes_two_shots_and_leaves_room_for_all_thread_ranks(fake, threads):
+    with emulated_ranks(fake, 3) as on_all, mock.patch.object(LaunchGate, "threads", threads):
+        on_all(ENABLE)
+        with launches() as grids:
+            on_all(lambda comm: comm.all_reduce(ones(comm, 120_000)))
+        ((kernel, blocks),) = set(grids)
+        assert kernel == "two_shot_all_reduce_float32"
+        assert 0 < blocks <= max(1, team_of(on_all.comms[0])._gpu.multiprocessors // (threads or 2))
 
 
 def test_what_one_rank_lacks_is_raised_on_all(fake):
