@@ -85,7 +85,7 @@ class Measurement:
             yield run
 
     def time(self, run: Callable[[], None]) -> float:
-        """Time the iterations, by the host's clock around them all.
+        """Time the iterations.
 
         Args:
             run: What `loop` gave.
@@ -96,12 +96,16 @@ class Measurement:
         comm, settings = self._comm, self._settings
         launches = settings.graph_launches or 1
         comm.barrier()
+        seconds = self._seconds_of(run, launches) / (settings.iters * settings.agg_iters * launches)
+        return _AVERAGES[settings.average](comm.all_gather_json(seconds))
+
+    def _seconds_of(self, run: Callable[[], None], launches: int) -> float:
+        """By the host's clock around them all."""
         start = time.perf_counter()
         for _ in range(launches):
             run()
-        comm.synchronize()
-        seconds = (time.perf_counter() - start) / (settings.iters * settings.agg_iters * launches)
-        return _AVERAGES[settings.average](comm.all_gather_json(seconds))
+        self._comm.synchronize()
+        return time.perf_counter() - start
 
     def checked(self, seconds: float) -> Timing:
         """Check the collective's result.

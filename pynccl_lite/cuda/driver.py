@@ -5,7 +5,7 @@ import functools
 import glob
 import os
 from collections.abc import Container
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from ..errors import Error
@@ -56,6 +56,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuEventCreate": (_new, c_uint),
     "cuEventRecord": (_handle, _handle),
+    "cuEventRecordWithFlags": (_handle, _handle, c_uint),
+    "cuEventElapsedTime": (POINTER(c_float), _handle, _handle),
     "cuEventQuery": (_handle,),
     "cuEventDestroy_v2": (_handle,),
     "cuGraphInstantiateWithFlags": (_new, _handle, c_uint64),

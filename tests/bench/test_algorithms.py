@@ -20,7 +20,7 @@ from pynccl_lite.bench.algorithms.recommendation import recommend
 from pynccl_lite.bench.algorithms.settings import size_range
 from pynccl_lite.bench.buffers import SweepBuffers
 from pynccl_lite.cluster.launch.placement import Placement
-from pynccl_lite.cluster.sharing import MULTI_RANK_SINCE
+from pynccl_lite.cluster.sharing import MULTI_RANK_SINCE, Sharing
 from pynccl_lite.comm import internal
 from pynccl_lite.comm.backends.host.backend import HostBackend
 from pynccl_lite.comm.backends.nccl.launch_gate import LaunchGate
@@ -343,6 +343,22 @@ def test_the_real_kernels_pass_the_check_that_an_nccl_which_moves_nothing_fails(
     ]
 
 
+def test_the_replays_of_threads_are_timed_by_the_gpu(fake):
+    fake.set(FAKE_SKIP_KERNELS=1)
+    with (
+        mock.patch.object(LaunchGate, "threads", 2),
+        mock.patch.object(hardware, "gpu_sharing", return_value=Sharing.THREADS),
+        emulated_ranks(fake, 1) as on_all,
+        emulated_memory(),
+    ):
+        (report,) = on_all(emulated_race, "nccl", 5)
+    assert "by the GPU's clock" in report.method
+    assert [row.timings["nccl"].time for row in report.rows] == pytest.approx([1500] * 2)  # 3 ms for two calls
+    first_graph = [name for name, *_ in fake.calls(("cuStreamBeginCapture", "cuEventRecordWithFlags", "ncclAllReduce"))]
+    after_begin = first_graph[first_graph.index("cuStreamBeginCapture_v2") + 1 :][:5]
+    assert after_begin == ["ncclAllReduce", "cuEventRecordWithFlags", *["ncclAllReduce"] * 2, "cuEventRecordWithFlags"]
+
+
 def test_an_old_nccl_is_named_as_the_cause(fake):
     fake.set(PYNCCL_LITE_NCCL_PATH=fake.folder / "old.so")
     comm = fake.comm(rank=0, world_size=2)
@@ -374,7 +390,7 @@ def test_all_three_are_right_from_graphs_with_threads(tmp_path):
     output = bench(flags, tmp_path / "out.json").stdout
     print(output)
     assert [(row[0], row[3::3]) for row in rows(output)] == [(size, ["0"] * 3) for size in ("1024", "65536", "4194304")]
-    assert "as threads of one process: this is no NVLink" in output
+    assert "as threads of one process: this is no NVLink" in output and "by the GPU's clock" in output
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["algorithms"], {each["launch"] for each in report["results"]}) == (ALL, {"graph"})
     assert report["recommendation"]["reason"] in output

@@ -57,6 +57,8 @@ int cuEventQuery(handle event) {
   if (events[event % EVENTS].captured) return capturing ? record("invalidated_capture", "") + 907 : 1;
   return setting("FAKE_BUSY", 0) || events[event % EVENTS].number > setting("FAKE_STUCK_AFTER", records) ? 600 : 0;
 }
+int cuEventRecordWithFlags(handle event, handle stream, unsigned flags) { return stream == capturing ? RECORD("%u", flags) : 401; }
+int cuEventElapsedTime(float *milliseconds, handle start, handle end) { *milliseconds = end > start ? 3 : 0; return 0; }
 int cuEventDestroy_v2(handle event) { return 0; }
 
 int cuStreamIsCapturing(handle stream, int *status) { *status = stream && stream == capturing; return 0; }

@@ -12,6 +12,7 @@ from ..report import Timing
 from ..sweep import set_up
 from ..table import print_on_rank_0
 from . import contenders, table
+from .gpu_clock import GpuTimedMeasurement
 from .report import RaceReport, RaceRow
 from .settings import WINDOWS, RaceSettings
 
@@ -37,11 +38,12 @@ def run_race(comm: Communicator, race: RaceSettings) -> RaceReport:
     print_on_rank_0(comm, table.header(report))
     dtype = settings.dtypes[0]
     itemsize = to_numpy(dtype).itemsize
+    measure = GpuTimedMeasurement if report.by_the_gpus_clock else Measurement
     for nbytes in settings.sizes:
         args = OpArgs(comm.rank, comm.world_size, nbytes // itemsize, "sum", -1)
         # The ranks compare each unforeseen place in a window, which would slow the eager calls of one algorithm alone.
         measurements = {
-            name: Measurement(comm, settings, buffers, collective, args, dtype, in_place=False, rotate=False)
+            name: measure(comm, settings, buffers, collective, args, dtype, in_place=False, rotate=False)
             for name, (collective, buffers) in ready.items()
         }
         row = RaceRow(args.count * itemsize, args.count, _take_turns(comm, measurements, settings.cycles))

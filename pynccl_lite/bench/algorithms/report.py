@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...cluster.sharing import Sharing
 from ..hardware import CSV_COLUMNS
 from ..report import Setup, Timing
 from ..settings import TYPE_NAMES
@@ -35,9 +36,15 @@ class RaceReport(Setup):
         return TYPE_NAMES[self.settings.dtypes[0]]
 
     @property
+    def by_the_gpus_clock(self) -> bool:
+        """Whether the times are the GPU's own, as they are for the replays of thread ranks."""
+        return bool(self.settings.graph_launches) and self.hardware.sharing is Sharing.THREADS
+
+    @property
     def method(self) -> str:
         """What was timed, for the table and the plot."""
         launch = "replayed from CUDA graphs" if self.settings.graph_launches else "called eagerly"
+        launch += ", by the GPU's clock" if self.by_the_gpus_clock else ""
         return f"Out-of-place sums of {self.type_name}, {launch}; the median of {self.settings.cycles} turn(s)"
 
     @property
