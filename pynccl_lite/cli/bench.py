@@ -117,9 +117,7 @@ def bench(
     ] = None,
     json: Annotated[Path | None, _option("Files", "--json", help="The same JSON, under exactly this name.")] = None,
     csv: Annotated[Path | None, _option("Files", "--csv", help="One row a size and placement.")] = None,
-    plot: Annotated[
-        Path | None, _option("Files", "--plot", help="Bus bandwidth against size, such as FILE.png.")
-    ] = None,
+    plot: Annotated[Path | None, _option("Files", "--plot", help="The results as a figure, such as FILE.png.")] = None,
 ) -> None:
     """Measure bus bandwidth, with the flags and the table of nccl-tests."""
     from ..bench import OutputFiles, SizeRange, SweepSettings, run

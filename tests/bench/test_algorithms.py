@@ -7,6 +7,7 @@ import itertools
 import json
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -22,6 +23,7 @@ from pynccl_lite.bench.buffers import SweepBuffers
 from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.cluster.sharing import MULTI_RANK_SINCE, Sharing
 from pynccl_lite.comm import internal
+from pynccl_lite.comm.arrays.streams import OwnStream
 from pynccl_lite.comm.backends.host.backend import HostBackend
 from pynccl_lite.comm.backends.nccl.launch_gate import LaunchGate
 from pynccl_lite.comm.backends.nccl.memory import Allocation
@@ -230,7 +232,7 @@ def test_table_json_csv_and_plot_agree_with_made_up_times(comm, tmp_path):
         lines = list(csv.DictReader(file))
     assert (report["algorithms"], report["left_out"], report["recommendation"]["max_bytes"]) == (ALL, {}, 2048)
     for results in (report["results"], lines):
-        assert {each["launch"] for each in results} == {"eager"}
+        assert {(each["launch"], each["clock"]) for each in results} == {("eager", "host")}
         for name, times in microseconds.items():
             assert [float(each["time"]) for each in results if each["algorithm"] == name] == pytest.approx(times)
     plot = (tmp_path / "out.svg").read_text()
@@ -348,11 +350,13 @@ def test_the_replays_of_threads_are_timed_by_the_gpu(fake):
     with (
         mock.patch.object(LaunchGate, "threads", 2),
         mock.patch.object(hardware, "gpu_sharing", return_value=Sharing.THREADS),
+        mock.patch.object(OwnStream, "for_user", lambda own: SimpleNamespace(cuda_stream=own.ptr)),  # as with torch
         emulated_ranks(fake, 1) as on_all,
         emulated_memory(),
     ):
         (report,) = on_all(emulated_race, "nccl", 5)
     assert "by the GPU's clock" in report.method
+    assert {each["clock"] for each in report.as_json()["results"]} == {"gpu"}
     assert [row.timings["nccl"].time for row in report.rows] == pytest.approx([1500] * 2)  # 3 ms for two calls
     first_graph = [name for name, *_ in fake.calls(("cuStreamBeginCapture", "cuEventRecordWithFlags", "ncclAllReduce"))]
     after_begin = first_graph[first_graph.index("cuStreamBeginCapture_v2") + 1 :][:5]

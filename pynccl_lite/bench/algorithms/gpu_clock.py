@@ -22,8 +22,9 @@ class GpuTimedMeasurement(Measurement):
         Returns:
             A context manager. It gives a function that replays the graph once.
         """
-        nccl, stream = internal.nccl_info(self._comm), self._comm.stream.ptr
+        nccl = internal.nccl_info(self._comm)
         assert nccl
+        stream = internal.stream_handle(self._comm, self._comm.stream, "bench")
         one, iterations = self._make_loop(1), self._make_loop(self._settings.iters)
         self._stopwatch = GraphStopwatch(nccl.gpu)
 

@@ -11,7 +11,7 @@ from ..settings import TYPE_NAMES
 from .recommendation import Recommendation, recommend
 from .settings import LOW_LATENCY, NCCL
 
-_COLUMNS = ("algorithm", "size", "count", "type", "launch", *Timing._fields)
+_COLUMNS = ("algorithm", "size", "count", "type", "launch", "clock", *Timing._fields)
 
 
 class RaceRow(NamedTuple):
@@ -84,6 +84,7 @@ class RaceReport(Setup):
 
     def _cells(self) -> Iterator[tuple[Any, ...]]:
         launch = "graph" if self.settings.graph_launches else "eager"
+        clock = "gpu" if self.by_the_gpus_clock else "host"
         for row in self.rows:
             for name, timing in row.timings.items():
-                yield name, row.size, row.count, self.type_name, launch, *timing
+                yield name, row.size, row.count, self.type_name, launch, clock, *timing
