@@ -20,6 +20,10 @@ HERE = Path(__file__).resolve().parent
 SECONDS = 3600  # for each
 
 
+def threads_can_run():
+    return Library().version_code >= MULTI_RANK_SINCE
+
+
 def commands(out, gpus):
     ours = "-m", "pynccl_lite"
     bench = (*ours, "bench", "all") if gpus > 1 else (*ours, "bench", "all_reduce", "--share-gpu=sockets")
@@ -28,13 +32,14 @@ def commands(out, gpus):
     need_threads = {f"windows-g{n}-R{how}": (*threads, "-g", n, "-R", how) for n in (4, 8) for how in (0, 2)}
     need_threads["low-latency"] = (HERE / "low_latency.py",)
     need_threads["decode-step"] = (HERE / "decode_step.py",)
-    need_threads["algorithms"] = *ours, "bench", "--algorithm", *(("--share-gpu=threads",) if gpus == 1 else ())
+    need_threads["algorithms"] = *ours, "bench", "--algorithm", "--share-gpu=threads"
     return {
         "doctor": (*ours, "doctor", "--json", out / "doctor.json"),
         "bandwidth": (*bench, "--json", out / "bandwidth.json", "--plot", out / "bandwidth.png"),
         "bandwidth-from-graphs": (*bench, "-G", 2, "--json", out / "bandwidth-from-graphs.json"),
         "pairs": (*ours, "bench", "--pairs", "--json", out / "pairs.json", "--plot", out / "pairs.png"),
-        **(need_threads if Library().version_code >= MULTI_RANK_SINCE else {}),
+        **(need_threads if threads_can_run() else {}),
+        **({"algorithms": (*ours, "bench", "--algorithm")} if gpus > 1 else {}),
         "call-cost": (HERE / "call_cost.py", "--ranks", 1, max(2, gpus), "--plot", out / "call-cost.png"),
         "inference": (HERE / "inference.py",),
         "train-step": (HERE / "train_step.py", "--ranks", gpus),
@@ -66,6 +71,8 @@ def main():
     if not (gpus := cuda.device_count()):
         parser.error("this machine shows no GPU; host_engine.py, start_up.py and explain_speed.py need none")
     options.out.mkdir(parents=True, exist_ok=True)
+    if not threads_can_run():
+        print(f"NCCL {Library().version} is too old for ranks as threads, so their benchmarks are left out", flush=True)
     known = commands(options.out, gpus)
     names = options.only or [name for name in known if name != "tests"]
     if options.tests and "tests" not in names:
