@@ -17,6 +17,7 @@ from ..programs import finish, free_port, script, start
 ENDING = """
     import contextlib, os, signal, sys, time
     import pynccl_lite as pl
+    from pynccl_lite.comm import internal
 
     device, how = sys.argv[1:]
     xp = __import__("cupy" if device == "cuda" else "numpy")
@@ -30,7 +31,7 @@ ENDING = """
             comm.stream.begin_capture()
             comm.all_reduce(x)
             plain = comm.stream.end_capture()
-    comm.barrier()
+    internal.barrier_and_compare(comm, "test", "")  # one rank's kernel of a barrier can outlast the other's crash
     if comm.rank == 1:
         if "dead" in how or "stopped" in how:
             os.kill(os.getpid(), signal.SIGKILL if "dead" in how else signal.SIGSTOP)
