@@ -32,14 +32,14 @@ def commands(out, gpus):
     need_threads = {f"windows-g{n}-R{how}": (*threads, "-g", n, "-R", how) for n in (4, 8) for how in (0, 2)}
     need_threads["low-latency"] = (HERE / "low_latency.py",)
     need_threads["decode-step"] = (HERE / "decode_step.py",)
-    need_threads["algorithms"] = *ours, "bench", "--algorithm", "--share-gpu=threads"
+    race = *ours, "bench", "--algorithm", *(("--share-gpu=threads",) if gpus == 1 else ())
     return {
         "doctor": (*ours, "doctor", "--json", out / "doctor.json"),
         "bandwidth": (*bench, "--json", out / "bandwidth.json", "--plot", out / "bandwidth.png"),
         "bandwidth-from-graphs": (*bench, "-G", 2, "--json", out / "bandwidth-from-graphs.json"),
         "pairs": (*ours, "bench", "--pairs", "--json", out / "pairs.json", "--plot", out / "pairs.png"),
         **(need_threads if threads_can_run() else {}),
-        **({"algorithms": (*ours, "bench", "--algorithm")} if gpus > 1 else {}),
+        **({"algorithms": race} if gpus > 1 or threads_can_run() else {}),
         "call-cost": (HERE / "call_cost.py", "--ranks", 1, max(2, gpus), "--plot", out / "call-cost.png"),
         "inference": (HERE / "inference.py",),
         "train-step": (HERE / "train_step.py", "--ranks", gpus),

@@ -7,7 +7,7 @@ from ctypes import c_float
 from .driver import call, create
 from .gpu import Gpu
 
-_AS_A_NODE = 1  # CU_EVENT_RECORD_EXTERNAL. Without it, a captured event only orders other nodes.
+_EVENT_RECORD_EXTERNAL = 1  # makes a graph node. Without it, a captured event only orders other nodes.
 
 
 class GraphStopwatch:
@@ -21,9 +21,9 @@ class GraphStopwatch:
     @contextmanager
     def around(self, stream: int) -> Iterator[None]:
         """What the block puts on `stream`, which is being captured."""
-        call("cuEventRecordWithFlags", self._start, stream, _AS_A_NODE)
+        call("cuEventRecordWithFlags", self._start, stream, _EVENT_RECORD_EXTERNAL)
         yield
-        call("cuEventRecordWithFlags", self._end, stream, _AS_A_NODE)
+        call("cuEventRecordWithFlags", self._end, stream, _EVENT_RECORD_EXTERNAL)
 
     def seconds(self) -> float:
         """Of the last replay, which must have finished."""

@@ -88,9 +88,10 @@ def _check_own_sends(calls: list[OpCall]) -> None:
 
 
 def _check_order(calls: list[OpCall]) -> None:
-    """Messages run after our own kernels, and hold back their communicator's later collectives that are made of sends.
+    """Refuse a group that ranks could launch in different orders.
 
-    A rank with no message would not hold those back, and the two orders would wait for each other.
+    Sends and receives are moved behind our own kernels, and with them any later all_to_all, gather or scatter of their
+    communicator. A rank with no send or receive would launch that collective before the kernel, and deadlock.
     """
     kernels = [(index, call) for index, call in enumerate(calls) if has_own_kernel(call.work.steps)]
     messages: dict[Backend, str] = {}

@@ -29,9 +29,10 @@ class Grid(NamedTuple):
 
 
 def block_limit(multiprocessors: int, ranks_on_the_gpu: int) -> int:
-    """How many blocks a launch may have. They wait, so those of two communicators, or of all ranks, must run at once.
+    """How many blocks a launch may have.
 
-    Each is allowed a whole multiprocessor, since CUDA does not promise to put another kernel's block beside it.
+    Blocks spin on their peers, so the kernels of two communicators, or of all ranks on this GPU, must be co-resident.
+    Each block gets a whole multiprocessor, since CUDA does not promise to put another kernel's block beside it.
     """
     return max(1, multiprocessors // max(2, ranks_on_the_gpu))
 

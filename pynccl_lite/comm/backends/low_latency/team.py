@@ -81,9 +81,12 @@ class Team:
         return CollectiveTimeoutError(text, absent)
 
     def note_closed(self, ranks: Collection[int]) -> None:
-        """Their kernels have ended. So all ranks have come to the launches that they made, and no other can finish."""
+        """Shorten the kernels' timeout, since these ranks have closed.
+
+        Every rank has joined the all-reduces that they finished, so those end at once. A later one never can.
+        """
         self._closed_ranks = ranks
-        if self._timeout > timing.CLOSED_PEER_WAIT and self._status.timeout_ns:
+        if self._timeout > timing.CLOSED_PEER_WAIT and self._status.timeout_ns:  # 0 is from `time_out_now`, and stays
             self.set_timeout(timing.CLOSED_PEER_WAIT)
 
     def time_out_now(self, deadline: Deadline) -> None:
