@@ -31,6 +31,10 @@ from .lifecycle import Lifecycle
 from .ops.blocking import require_eager
 from .options import Options
 
+Meet = Callable[[], Rendezvous | None]
+
+_VOTE = 2.0**-100  # its sums are exact in float32, and as good as zero
+
 
 def from_rendezvous(
     find_endpoint: Callable[[Deadline], Endpoint],
@@ -68,15 +72,28 @@ def from_rendezvous(
     met, faults = meet(info, functools.partial(compatibility.decide_for_nccl, library))
     with _starting(faults):
         uid = UniqueId.from_bytes(bytes.fromhex(met.decision["id"]))
-        return Core(NcclBackend.join(library, gpu, uid, faults, faults.deadline(seconds)))
+        deadline = faults.deadline(seconds)
+        backend = NcclBackend.join(library, gpu, uid, faults, deadline)
+        backend.warm_up(deadline)
+        return Core(backend)
 
 
-def from_unique_id(uid: UniqueId, rank: int, world_size: int, device: int, options: Options) -> Core:
-    """With no rendezvous, and so with no control channel."""
+def from_unique_id(
+    uid: UniqueId, rank: int, world_size: int, device: int, options: Options, meet: Meet | None = None
+) -> Core:
+    """With no rendezvous, and so with no control channel, unless all ranks turn out to have a way to `meet`.
+
+    The warm-up tells. A peer that is another program adds a zero there, and never learns that it was asked.
+    """
     library, gpu = _load_nccl(options), open_gpu(device)
     faults = FaultHandler(Identity(_name_from(bytes(uid)), rank, world_size), options, Lifecycle())
     with _starting(faults):
-        return Core(NcclBackend.join(library, gpu, uid, faults, faults.deadline()))
+        deadline = faults.deadline()
+        backend = NcclBackend.join(library, gpu, uid, faults, deadline)
+        votes = backend.warm_up(deadline, _VOTE if meet else 0.0) / _VOTE
+        if meet and votes == world_size and (met := meet()):
+            faults.connect(met)
+        return Core(backend)
 
 
 def split(parent: Backend, color: int | None, key: int, mesh: MeshLink | None) -> Core | None:

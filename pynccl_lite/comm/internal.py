@@ -21,15 +21,19 @@ from .arrays.device import HOST
 from .arrays.layout import checked_buffer, read_argument
 from .backends.nccl.backend import NcclBackend
 from .communicator import Communicator, by_key, core_of, from_core
+from .fault.flight_recorder import IDLE
 from .ops import blocking, order, prepared
+from .ops.groups import CallQueue as CallQueue
 from .options import Options
 
 # Other ways to make one
 
 
-def from_unique_id(uid: bytes, rank: int, world_size: int, device: int, options: Options) -> Communicator:
-    """Like `Communicator(...)`, with options that are checked already, and may name a libnccl."""
-    return from_core(bootstrap.from_unique_id(UniqueId.from_bytes(uid), rank, world_size, device, options))
+def from_unique_id(
+    uid: bytes, rank: int, world_size: int, device: int, options: Options, meet: bootstrap.Meet | None
+) -> Communicator:
+    """Like `Communicator(...)`, with checked options. If all ranks give `meet`, it makes their control channel."""
+    return from_core(bootstrap.from_unique_id(UniqueId.from_bytes(uid), rank, world_size, device, options, meet))
 
 
 def on_the_host(endpoint: Endpoint, rank: int, world_size: int, options: Options, token: bytes) -> Communicator:
@@ -56,6 +60,26 @@ def with_key(key: str) -> Communicator | None:
 def require_open(comm: Communicator, op_name: str) -> None:
     """Raise what a call named `op_name` would, if the communicator is closed or has failed."""
     core_of(comm).faults.require_open(op_name)
+
+
+def is_running(comm: Communicator) -> bool:
+    """Whether it has neither failed nor been closed."""
+    return not core_of(comm).faults.lifecycle.has_stopped()
+
+
+def has_unfinished_calls(comm: Communicator) -> bool:
+    """Whether a call is being made, or is not yet known to have finished on the GPU. Any thread may ask."""
+    return core_of(comm).faults.activity.overall() != IDLE
+
+
+def names_ranks(comm: Communicator) -> bool:
+    """Whether it has a control channel, through which its errors name the ranks at fault."""
+    return core_of(comm).faults.control is not None
+
+
+def set_timeout(comm: Communicator, seconds: float) -> None:
+    """Change its timeout, also for the calls that are running and for those in graphs."""
+    core_of(comm).backend.set_timeout(seconds)
 
 
 def is_grouping(comm: Communicator) -> bool:

@@ -1,9 +1,14 @@
 """Making a communicator of ours from another project's process group."""
 
+import functools
 import importlib
 import os
+import socket
+import struct
 import time
-from contextlib import ExitStack, suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,14 +16,17 @@ import torch.distributed as dist
 
 from ..cluster.address import LOOPBACK, Address, listen
 from ..cluster.deadline import Deadline
+from ..cluster.rendezvous import handshake
+from ..cluster.rendezvous.endpoint import Endpoint
+from ..cluster.rendezvous.protocol import Rendezvous
 from ..comm import Communicator, internal
 from ..comm.arguments import checked_rank_and_size
 from ..comm.options import Options
 from ..errors import ArgumentError, CollectiveTimeoutError, MismatchError
 from ..nccl.abi import UNIQUE_ID_BYTES
 
-# On the CPU, the 128 bytes of the id hold this prefix, the rendezvous's port, and random bytes as its secret.
-_HOST_ID_PREFIX = b"pynccl_lite host engine "
+# An invitation to a rendezvous has the 128 bytes of an id: this prefix, the port, and random bytes as its secret.
+_INVITATION_PREFIX = b"pynccl_lite host engine "
 _PORT_BYTES = 2
 
 # Where vLLM and SGLang define their StatelessProcessGroup, and where each defines its ncclUniqueId.
@@ -96,8 +104,10 @@ def _check_torch_group(group: Any) -> None:
         raise ArgumentError("group has the backend nccl, expected one that can carry the id on the CPU, like gloo")
 
 
-def join_by_id(uid: bytes, rank: int, world_size: int, gpu_index: int, options: Options) -> Communicator:
-    """Make a communicator on a GPU, through NCCL alone.
+def join_by_id(
+    uid: bytes, rank: int, world_size: int, gpu_index: int, options: Options, group: BootstrapGroup | None = None
+) -> Communicator:
+    """Make a communicator on a GPU.
 
     Args:
         uid: Rank 0's unique id.
@@ -105,6 +115,7 @@ def join_by_id(uid: bytes, rank: int, world_size: int, gpu_index: int, options: 
         world_size: The number of ranks.
         gpu_index: The GPU to use.
         options: The communicator's checked options.
+        group: The group that carried the id. If every rank gives one, it also sets up the control channel.
 
     Returns:
         The communicator, once all ranks have joined.
@@ -113,35 +124,65 @@ def join_by_id(uid: bytes, rank: int, world_size: int, gpu_index: int, options: 
         MismatchError: Rank 0 is on the CPU.
         CollectiveTimeoutError: Some rank did not join in time.
     """
-    if uid.startswith(_HOST_ID_PREFIX):
+    if uid.startswith(_INVITATION_PREFIX):
         raise MismatchError(f"rank 0 is on the CPU and rank {rank} on a GPU, expected both on one kind", [0])
-    return internal.from_unique_id(uid, rank, world_size, gpu_index, options)
+    meet = functools.partial(_meet, group, uid, options.timeout) if group else None
+    return internal.from_unique_id(uid, rank, world_size, gpu_index, options, meet)
 
 
-def join_on_the_host(group: BootstrapGroup, options: Options) -> Communicator:
-    """Make a communicator on the CPU. That needs a rendezvous, whose port and secret travel in place of an id.
+def join_on_the_host(group: BootstrapGroup, options: Options) -> tuple[Communicator, bytes]:
+    """Make a communicator on the CPU. An invitation to its rendezvous travels in place of an id.
 
     Args:
         group: The ranks that join.
         options: The communicator's checked options.
 
     Returns:
-        The communicator, once all ranks have joined.
+        The communicator, once all ranks have joined, and the 128 bytes that travelled.
 
     Raises:
         MismatchError: Rank 0 is on a GPU.
         CollectiveTimeoutError: Some rank did not join in time.
     """
+    with _invitation(group, LOOPBACK, options.timeout) as (endpoint, token):
+        return internal.on_the_host(endpoint, group.rank, group.world_size, options, token), token
+
+
+def _meet(group: BootstrapGroup, uid: bytes, timeout: float) -> Rendezvous | None:
+    """Hold a rendezvous at the address of NCCL's own, which all ranks have just reached."""
+    host = _host_in(uid)
+    if host is None:
+        problem = "this NCCL's unique id holds no address that we can read, so errors will not name the rank at fault"
+        warnings.warn(problem, RuntimeWarning, stacklevel=1)
+        return None
+    with _invitation(group, host, timeout) as (endpoint, token):
+        return handshake.rendezvous(endpoint, group.rank, group.world_size, {}, lambda _: {}, token, Deadline(timeout))
+
+
+def _host_in(uid: bytes) -> str | None:
+    """An id begins with 8 random bytes, and the sockaddr at which NCCL listens on rank 0."""
+    (family,) = struct.unpack_from("H", uid, 8)
+    if family == socket.AF_INET:
+        return socket.inet_ntop(family, uid[12:16])
+    if family == socket.AF_INET6:
+        address, scope = struct.unpack_from("16sI", uid, 16)
+        host = socket.inet_ntop(family, address)
+        return f"{host}%{scope}" if scope else host
+    return None
+
+
+@contextmanager
+def _invitation(group: BootstrapGroup, host: str, timeout: float) -> Iterator[tuple[Endpoint, bytes]]:
+    """Have rank 0 listen at the host, and tell the others its port. Gives the endpoint and the rendezvous's token."""
     with ExitStack() as stack:
         listener = None
         port = 0
         if group.rank == 0:
-            listener = stack.enter_context(listen(Address(LOOPBACK, 0)))
+            listener = stack.enter_context(listen(Address(host, 0)))
             port = listener.getsockname()[1]
-        header = _HOST_ID_PREFIX + port.to_bytes(_PORT_BYTES, "big")
-        host_id = group.broadcast_id(header + os.urandom(UNIQUE_ID_BYTES - len(header)), options.timeout)
-        if not host_id.startswith(_HOST_ID_PREFIX):
+        header = _INVITATION_PREFIX + port.to_bytes(_PORT_BYTES, "big")
+        invitation = group.broadcast_id(header + os.urandom(UNIQUE_ID_BYTES - len(header)), timeout)
+        if not invitation.startswith(_INVITATION_PREFIX):
             raise MismatchError(f"rank 0 is on a GPU and rank {group.rank} on the CPU, expected both on one kind", [0])
-        port = int.from_bytes(host_id.removeprefix(_HOST_ID_PREFIX)[:_PORT_BYTES], "big")
-        endpoint = listener or Address(LOOPBACK, port)
-        return internal.on_the_host(endpoint, group.rank, group.world_size, options, host_id)
+        port = int.from_bytes(invitation.removeprefix(_INVITATION_PREFIX)[:_PORT_BYTES], "big")
+        yield listener or Address(host, port), invitation

@@ -1,11 +1,13 @@
 """What the three `PyNcclCommunicator` classes have in common. "The originals" are the classes that they imitate."""
 
+import ctypes
+import functools
 import os
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch.distributed import ReduceOp
@@ -13,27 +15,26 @@ from torch.distributed import ReduceOp
 from ..comm import Communicator, internal
 from ..comm.arrays.device import HOST, choose_device, device_at, spell_device
 from ..comm.options import OnFailure, checked_options
-from ..errors import ArgumentError, DisabledError, Error
+from ..errors import DisabledError, Error
 from ..nccl.abi import UNIQUE_ID_BYTES
 from ..timing import DEFAULT_TIMEOUT
 from .bootstrap import BootstrapGroup, join_by_id, join_on_the_host
 from .c_types import ncclComm_t, ncclUniqueId
+from .call_groups import thread_group
 from .library import NCCLLibrary
+from .tensors import in_memory_order
+from .variables import on_failure_variable, seconds_variable
 
 # Each `all_reduce` turns this into "sum" itself, because looking up a ReduceOp costs a tenth of a call.
 SUM = ReduceOp.SUM
 
 Device = int | str | torch.device
 
+Self = TypeVar("Self", bound="DropIn")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-class _OpenGroups(threading.local):
-    """One thread's open groups, innermost last. As in NCCL, `group_end` closes the innermost, whoever opened it."""
-
-    def __init__(self) -> None:
-        self.stack: list[ExitStack] = []
-
-
-_open_groups = _OpenGroups()
+_DESTROY_SECONDS = 5.0
 
 
 class UnavailableError(DisabledError, RuntimeError):
@@ -56,6 +57,24 @@ class UnavailableCommunicator:
         raise UnavailableError(f"the communicator is unavailable: {self.reason}")
 
 
+def data_call(
+    method: Callable[Concatenate[Self, Arguments], Result],
+) -> Callable[Concatenate[Self, Arguments], Result | None]:
+    """Make a method do nothing while its drop-in is disabled, and join the thread's group if one is open."""
+
+    @functools.wraps(method)
+    def call(self: Self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        if self.disabled:
+            self._warn_skipped(method.__name__)
+            return None
+        if thread_group.queue is None:
+            return method(self, *args, **kwargs)
+        with thread_group.around_call(self._communicators):
+            return method(self, *args, **kwargs)
+
+    return call
+
+
 class DropIn:
     """The base of each `PyNcclCommunicator`: joining the other ranks, and being available, disabled or enabled.
 
@@ -67,12 +86,14 @@ class DropIn:
 
     _library_class: type[NCCLLibrary]
     _starts_enabled = False
+    _default_timeout = DEFAULT_TIMEOUT
+    _default_on_failure: OnFailure = "raise"
     communicator: Communicator
     unique_id: ncclUniqueId
 
     def __init__(
-        self, group: Any, device: Device, library_path: str | None = None, *, timeout: float = DEFAULT_TIMEOUT,
-        on_failure: OnFailure = "raise",
+        self, group: Any, device: Device, library_path: str | None = None, *, timeout: float | None = None,
+        on_failure: OnFailure | None = None,
     ) -> None:  # fmt: skip
         """Join the group's other ranks. With one rank, or a libnccl that does not load, it is left unavailable.
 
@@ -81,8 +102,9 @@ class DropIn:
                 `world_size` and `broadcast_obj`.
             device: This rank's GPU, or "cpu" for the host engine.
             library_path: The libnccl to load. By default, the one that the project's own variable names.
-            timeout: Seconds that joining, or a call, may take. The originals lack this keyword and the next.
-            on_failure: "raise", "exit" or a function of the error, as for a `Communicator`.
+            timeout: Seconds that joining, or a call, may take. None is $PYNCCL_LITE_TIMEOUT, or else 600.
+                The originals lack this keyword and the next.
+            on_failure: As for a `Communicator`. None is $PYNCCL_LITE_ON_FAILURE, or else "raise".
 
         Raises:
             ArgumentError: The group cannot carry an id, or the device or an option is wrong.
@@ -95,14 +117,19 @@ class DropIn:
             self._set_available(self._join(peers))
 
     def _set_up(
-        self, rank: int, world_size: int, device: Device, library_path: str | None, timeout: float,
-        on_failure: OnFailure, *, must_load: bool = False,
+        self, rank: int, world_size: int, device: Device, library_path: str | None, timeout: float | None,
+        on_failure: OnFailure | None, *, must_load: bool = False,
     ) -> bool:  # fmt: skip
         """Do all that needs no other rank, and tell whether to go on and join them. Until then it is unavailable."""
         self.rank = rank
         self.world_size = world_size
         self._should_warn = world_size > 1  # with one rank, doing nothing is the right result
         library_path = library_path or os.environ.get(self._library_class.path_variable)
+        self._communicators: list[Communicator] = []  # all that it has joined, `communicator` first
+        if timeout is None:
+            timeout = seconds_variable("PYNCCL_LITE_TIMEOUT", self._default_timeout)
+        if on_failure is None:
+            on_failure = on_failure_variable(self._default_on_failure)
         options = checked_options(timeout, check=False, on_failure=on_failure, watch=True, nvtx=False, config={})
         device_name = spell_device(device) or "cuda"
         self.device = torch.device(device_name)
@@ -112,16 +139,17 @@ class DropIn:
         if reason := self._switched_off_reason():
             self._set_unavailable(reason)
             return False
-        if library_path or device_name != "cpu":
-            try:
-                self.nccl = self._library_class(library_path)
-            except Error as error:
-                if must_load:
-                    raise UnavailableError(str(error)) from None
+        try:
+            self.nccl = self._library_class(library_path)
+            self.nccl_version = self.nccl.ncclGetRawVersion()
+        except Error as error:
+            if must_load:
+                raise UnavailableError(str(error)) from None
+            if library_path or device_name != "cpu":
                 self._set_unavailable(str(error))
                 warnings.warn(f"PyNcclCommunicator is unavailable: {error}", RuntimeWarning, stacklevel=3)
                 return False
-            self.nccl_version = self.nccl.ncclGetRawVersion()
+            self.nccl, self.nccl_version = None, 0  # type: ignore[assignment]  # the host engine needs none
         self._device_index = choose_device(self.device, preferred=rank, keep_current=True)
         self.device = torch.device(device_at(self._device_index))
         self._options = options._replace(library=library_path, config=self._nccl_config())
@@ -137,13 +165,19 @@ class DropIn:
 
     def _join(self, peers: BootstrapGroup) -> Communicator:
         if self._device_index == HOST:
-            return join_on_the_host(peers, self._options)
-        uid = bytes(self.nccl.ncclGetUniqueId()) if peers.rank == 0 else bytes(UNIQUE_ID_BYTES)
-        uid = peers.broadcast_id(uid, self._options.timeout)
-        unique_id = self.nccl.unique_id_from_bytes(uid)
-        if not hasattr(self, "unique_id"):  # vLLM's `bind_stream` joins again, and the attribute keeps the first id
-            self.unique_id = unique_id
-        return join_by_id(uid, peers.rank, peers.world_size, self._device_index, self._options)
+            communicator, uid = join_on_the_host(peers, self._options)
+        else:
+            uid = bytes(self.nccl.ncclGetUniqueId()) if peers.rank == 0 else bytes(UNIQUE_ID_BYTES)
+            uid = peers.broadcast_id(uid, self._options.timeout)
+            communicator = join_by_id(uid, peers.rank, peers.world_size, self._device_index, self._options, peers)
+        return self._add(communicator, uid)
+
+    def _add(self, communicator: Communicator, uid: bytes) -> Communicator:
+        """Take a communicator that has just joined, and return it."""
+        if not self._communicators:  # vLLM's `bind_stream` joins again, and the attribute keeps the first id
+            self.unique_id = ncclUniqueId.from_buffer_copy(uid)
+        self._communicators.append(communicator)
+        return communicator
 
     def _set_available(self, communicator: Communicator) -> None:
         self.communicator = communicator
@@ -151,21 +185,23 @@ class DropIn:
         self.disabled = not self._starts_enabled
         if nccl := internal.nccl_info(communicator):
             self.comm = ncclComm_t(nccl.comm.value)
+        else:  # SGLang tells communicators apart by this address. NCCL would refuse it, for lack of its magic number.
+            self.comm = ctypes.cast(ctypes.create_string_buffer(64), ncclComm_t)
 
     def _set_unavailable(self, reason: str) -> None:
         self.communicator = UnavailableCommunicator(reason)  # type: ignore[assignment]
         self.available = False
         self.disabled = True
 
+    def _why_unavailable(self) -> str | None:
+        return self.communicator.reason if isinstance(self.communicator, UnavailableCommunicator) else None
+
     def _warn_skipped(self, op_name: str) -> None:
         """A disabled call does nothing, as in the originals. That is a wrong result unless the caller expects it."""
         if self._should_warn:
             self._should_warn = False
-            state = (
-                f"unavailable ({self.communicator.reason})"
-                if isinstance(self.communicator, UnavailableCommunicator)
-                else "disabled"
-            )
+            reason = self._why_unavailable()
+            state = f"unavailable ({reason})" if reason else "disabled"
             warnings.warn(
                 f"{op_name} did nothing: the communicator of {self.world_size} ranks is {state}. This is said once.",
                 RuntimeWarning,
@@ -175,10 +211,8 @@ class DropIn:
     @contextmanager
     def _change_enabled(self, enable: bool | None) -> Iterator[None]:
         """Enable or disable it for a block. None enables it if it is available."""
-        if enable and isinstance(self.communicator, UnavailableCommunicator):
-            raise UnavailableError(
-                f"change_state: cannot enable an unavailable communicator: {self.communicator.reason}"
-            )
+        if enable and (reason := self._why_unavailable()):
+            raise UnavailableError(f"change_state: cannot enable an unavailable communicator: {reason}")
         if enable is None:
             enable = self.available
         was_disabled = self.disabled
@@ -187,6 +221,56 @@ class DropIn:
             yield
         finally:
             self.disabled = was_disabled
+
+    # What the originals lack. Each works as on a `Communicator`, and also while the drop-in is disabled.
+
+    @property
+    def failure(self) -> BaseException | None:
+        """None, or the error that the communicator failed with. Any thread may read it, and it never waits."""
+        return next((each.failure for each in self._communicators if each.failure is not None), None)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the enqueued calls and the current stream. Once it has returned, their results can be trusted.
+
+        Args:
+            timeout: Seconds to wait. Without it, each call has the communicator's timeout.
+
+        Raises:
+            ArgumentError: This is inside a group or a capture.
+            CollectiveTimeoutError: They did not finish in time.
+        """
+        for communicator in self._communicators:
+            communicator.synchronize(timeout)
+
+    def abort(self) -> None:
+        """Free the communicator without waiting, from any thread. It fails on the other ranks. Later calls raise."""
+        thread_group.interrupt()
+        for communicator in self._communicators:
+            communicator.abort()
+
+    def history(self) -> list[dict[str, Any]]:
+        """Tell what this rank has called. It also works after a failure, and after the end.
+
+        Returns:
+            The last 2,000 calls, oldest first, with the keys that docs/failures.md lists.
+        """
+        return self._communicators[0].history() if self._communicators else []
+
+    def save_history(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Write the history and the failure to a new JSON file, which `pynccl-lite explain` reads.
+
+        Args:
+            folder: Where to. None is $PYNCCL_LITE_RECORD_DIR, or else the temporary folder.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            DisabledError: It was never available.
+            Error: The file cannot be written.
+        """
+        communicator = self._communicators[0] if self._communicators else self.communicator
+        return communicator.save_history(folder)
 
     def __repr__(self) -> str:
         state = "disabled" if self.disabled else "enabled"
@@ -198,36 +282,26 @@ class DropIn:
 class ExtendedDropIn(DropIn):
     """The base of vLLM's and SGLang's classes, which both have groups and windows. Aphrodite's has neither."""
 
-    def _communicators(self) -> list[Communicator]:
-        """Every communicator behind it."""
-        return [] if isinstance(self.communicator, UnavailableCommunicator) else [self.communicator]
-
-    def _open_group(self) -> ExitStack:
-        """Open a group on each of them. Closing the result launches the calls."""
-        with ExitStack() as stack:
-            for communicator in self._communicators():
-                stack.enter_context(communicator.group())
-            return stack.pop_all()
-
     def group_start(self) -> None:
-        """Queue this communicator's calls until `group_end`. Unlike NCCL's group, it covers no other communicator."""
-        _open_groups.stack.append(self._open_group())
+        """Queue this thread's calls on all drop-ins until `group_end`. A call that raises ends the group."""
+        thread_group.start()
 
     def group_end(self) -> None:
-        """Close this thread's innermost group, on whichever communicator it was opened, and launch its calls.
+        """Close this thread's innermost group. The end of the outermost launches the calls.
 
         Raises:
-            ArgumentError: This thread has no group open.
+            ArgumentError: This thread has no group open, or an error ended it and later calls overtook its own.
         """
-        if not _open_groups.stack:
-            raise ArgumentError("group_end: this thread has no group open, expected group_start first")
-        _open_groups.stack.pop().close()
+        thread_group.end()
 
-    def _flatten_if_uneven(self, x: torch.Tensor) -> torch.Tensor:
-        """The originals split a tensor by elements and we by rows, so flatten one whose rows do not split evenly."""
-        if isinstance(x, torch.Tensor) and x.ndim > 1 and len(x) % self.world_size != 0 and x.is_contiguous():
-            return x.view(-1)
-        return x
+    def destroy(self) -> None:
+        """Give enqueued calls a few seconds, then free the communicator whether or not they have finished."""
+        thread_group.interrupt()
+        for communicator in self._communicators:
+            with suppress(Error):  # the failure is logged, and close() then aborts
+                communicator.synchronize(_DESTROY_SECONDS)
+            communicator.close()
+        self._set_unavailable("it was destroyed")
 
     # A window is in the caller's own memory, and is often made in a capture. `Communicator.register` allows neither.
 
@@ -241,11 +315,12 @@ class ExtendedDropIn(DropIn):
             The window, for `deregister_comm_window`.
 
         Raises:
-            ArgumentError: The tensor is strided or on another device, or NCCL is older than 2.27.3.
+            ArgumentError: The tensor is not dense or is on another device, or NCCL is older than 2.27.3.
             DisabledError: The communicator is unavailable.
         """
-        address, nbytes = internal.memory_range(self.communicator, "tensor", tensor)
-        return internal.register_window(self.communicator, "register_comm_window", tensor, address, nbytes)
+        with thread_group.around_call([]):
+            address, nbytes = internal.memory_range(self.communicator, "tensor", in_memory_order(tensor))
+            return internal.register_window(self.communicator, "register_comm_window", tensor, address, nbytes)
 
     def register_comm_window_raw(self, ptr: int, size: int) -> object:
         """Register GPU memory as a symmetric window. Every rank calls it.
@@ -261,7 +336,8 @@ class ExtendedDropIn(DropIn):
             ArgumentError: NCCL is older than 2.27.3.
             DisabledError: The communicator is unavailable.
         """
-        return internal.register_window(self.communicator, "register_comm_window", None, ptr, size)
+        with thread_group.around_call([]):
+            return internal.register_window(self.communicator, "register_comm_window", None, ptr, size)
 
     def deregister_comm_window(self, window: object) -> None:
         """Wait for the enqueued calls, and then free a window.
@@ -273,4 +349,5 @@ class ExtendedDropIn(DropIn):
             ArgumentError: It is not a window of this communicator.
             DisabledError: The communicator is unavailable.
         """
-        internal.deregister_window(self.communicator, "deregister_comm_window", window)
+        with thread_group.around_call([]):
+            internal.deregister_window(self.communicator, "deregister_comm_window", window)

@@ -19,7 +19,8 @@ from .c_types import (
     ncclUniqueId,
     ncclWindow_t,
 )
-from .dropin import SUM, Device, ExtendedDropIn
+from .dropin import SUM, Device, ExtendedDropIn, data_call
+from .tensors import both_in_memory_order, flattened_if_uneven, in_memory_order
 
 __all__ = [
     "NCCLLibrary",
@@ -47,7 +48,7 @@ class PyNcclCommunicator(ExtendedDropIn):
     """SGLang's communicator. It starts disabled, its `all_reduce` works in place, and it uses the current stream.
 
     Ranks count within the group, and sizes count rows of the first dimension. While it is disabled, a data call does
-    nothing, and the first one warns. A data call raises `ArgumentError` for a tensor that is strided or on another
+    nothing, and the first one warns. A data call raises `ArgumentError` for a tensor that has gaps or is on another
     device, and the communicator's error once that has failed.
     """
 
@@ -82,7 +83,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         if self._cta_policy is not None:
             config["CTAPolicy"] = self._cta_policy
         # This option only saves NCCL some events, so with a version that lacks it we do without.
-        if self._symmetric_memory and getattr(self, "nccl_version", 0) >= abi.CONFIG_OPTIONS["graphUsageMode"]:
+        if self._symmetric_memory and self.nccl_version >= abi.CONFIG_OPTIONS["graphUsageMode"]:
             config["graphUsageMode"] = _ONE_GRAPH_AT_A_TIME
         return config
 
@@ -100,6 +101,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         """
         return self._change_enabled(enable)
 
+    @data_call
     def all_reduce(self, tensor: Tensor, op: object = SUM) -> None:
         """Reduce over all ranks, in place.
 
@@ -110,14 +112,10 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: NCCL has no such op, or cannot reduce the dtype.
         """
-        if self.disabled:
-            self._warn_skipped("all_reduce")
-            return
-        self.communicator.all_reduce(tensor, op="sum" if op is SUM else op)
+        self.communicator.all_reduce(in_memory_order(tensor), op="sum" if op is SUM else op)
 
-    def outplace_all_reduce(
-        self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM
-    ) -> Tensor | None:
+    @data_call
+    def outplace_all_reduce(self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM) -> Tensor:
         """Reduce over all ranks, and leave the input alone.
 
         Args:
@@ -131,12 +129,12 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: The output does not match the input, or NCCL cannot make that reduction.
         """
-        if self.disabled:
-            self._warn_skipped("outplace_all_reduce")
-            return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
-        return self.communicator.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out)
+        source, target = both_in_memory_order(in_tensor, out)
+        self.communicator.all_reduce(source, op="sum" if op is SUM else op, out=target)
+        return out
 
+    @data_call
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int] | None = None) -> None:
         """Join all ranks' inputs, in rank order.
 
@@ -148,11 +146,9 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: The tensors and sizes do not match.
         """
-        if self.disabled:
-            self._warn_skipped("all_gather")
-            return
         self.communicator.all_gather(input_tensor, out=output_tensor, sizes=sizes)
 
+    @data_call
     def reduce_scatter(
         self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, sizes: Sequence[int] | None = None
     ) -> None:
@@ -167,12 +163,10 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: The tensors and sizes do not match, or NCCL cannot make that reduction.
         """
-        if self.disabled:
-            self._warn_skipped("reduce_scatter")
-            return
-        x = self._flatten_if_uneven(input_tensor) if sizes is None else input_tensor
+        x = flattened_if_uneven(input_tensor, self.world_size) if sizes is None else input_tensor
         self.communicator.reduce_scatter(x, op=op, out=output_tensor, sizes=sizes)
 
+    @data_call
     def all_to_all_single(self, output_tensor: Tensor, input_tensor: Tensor) -> None:
         """Split the input into equal parts, and send one to each rank.
 
@@ -183,11 +177,9 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: The tensors do not match, or do not split evenly.
         """
-        if self.disabled:
-            self._warn_skipped("all_to_all_single")
-            return
-        self.communicator.all_to_all(self._flatten_if_uneven(input_tensor), out=output_tensor)
+        self.communicator.all_to_all(flattened_if_uneven(input_tensor, self.world_size), out=output_tensor)
 
+    @data_call
     def send(self, tensor: Tensor, dst: int) -> None:
         """Send to one rank.
 
@@ -198,11 +190,9 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: There is no such rank.
         """
-        if self.disabled:
-            self._warn_skipped("send")
-            return
-        self.communicator.send(tensor, dst)
+        self.communicator.send(in_memory_order(tensor), dst)
 
+    @data_call
     def recv(self, tensor: Tensor, src: int) -> None:
         """Receive from one rank.
 
@@ -213,11 +203,9 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: There is no such rank.
         """
-        if self.disabled:
-            self._warn_skipped("recv")
-            return
-        self.communicator.recv(tensor, src)
+        self.communicator.recv(in_memory_order(tensor), src)
 
+    @data_call
     def broadcast(self, tensor: Tensor, src: int) -> None:
         """Copy one rank's tensor to all the others.
 
@@ -228,7 +216,4 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: There is no such rank.
         """
-        if self.disabled:
-            self._warn_skipped("broadcast")
-            return
-        self.communicator.broadcast(tensor, src)
+        self.communicator.broadcast(in_memory_order(tensor), src)

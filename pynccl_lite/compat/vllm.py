@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,10 +13,9 @@ from ..comm import Communicator, internal
 from ..comm.arguments import checked_rank_and_size
 from ..comm.arrays.device import spell_device
 from ..comm.options import OnFailure
-from ..errors import ArgumentError, Error
+from ..errors import ArgumentError
 from ..nccl import UniqueId
 from ..nccl.abi import UNIQUE_ID_BYTES as NCCL_UNIQUE_ID_BYTES
-from ..timing import DEFAULT_TIMEOUT
 from . import library
 from .bootstrap import BootstrapGroup, join_by_id
 from .c_types import (
@@ -29,7 +27,9 @@ from .c_types import (
     ncclUniqueId,
     ncclWindow_t,
 )
-from .dropin import SUM, Device, ExtendedDropIn, UnavailableCommunicator
+from .call_groups import grouped
+from .dropin import SUM, Device, ExtendedDropIn, UnavailableCommunicator, data_call
+from .tensors import both_in_memory_order, flattened_if_uneven, in_memory_order
 
 __all__ = [
     "NCCL_UNIQUE_ID_BYTES",
@@ -44,8 +44,6 @@ __all__ = [
     "ncclWindow_t",
 ]
 
-_DESTROY_SECONDS = 5.0
-
 
 class NCCLLibrary(library.NCCLLibrary):
     """vLLM's wrapper of libnccl."""
@@ -59,7 +57,7 @@ class PyNcclCommunicator(ExtendedDropIn):
     Ranks count within the group, and sizes count rows of the first dimension. While it is disabled, a data call does
     nothing, and the first one warns. Every data call may raise:
 
-    - `ArgumentError`, for a tensor that is strided or on another device, for tensors and sizes that do not match,
+    - `ArgumentError`, for a tensor that has gaps or is on another device, for tensors and sizes that do not match,
       and for a rank or a reduction that does not exist;
     - `DisabledError`, while it is suspended;
     - the communicator's error, such as `CollectiveTimeoutError`, once that has failed.
@@ -76,7 +74,7 @@ class PyNcclCommunicator(ExtendedDropIn):
     @classmethod
     def from_unique_id_bytes(
         cls, unique_id_bytes: bytes, rank: int, world_size: int, device: Device, library_path: str | None = None, *,
-        timeout: float = DEFAULT_TIMEOUT, on_failure: OnFailure = "raise",
+        timeout: float | None = None, on_failure: OnFailure | None = None,
     ) -> "PyNcclCommunicator":  # fmt: skip
         """Join with no group. All that it sends is one all-reduce of one float32, which every peer must match.
 
@@ -86,8 +84,8 @@ class PyNcclCommunicator(ExtendedDropIn):
             world_size: The number of ranks.
             device: This rank's GPU.
             library_path: The libnccl to load. By default, the one that VLLM_NCCL_SO_PATH names.
-            timeout: Seconds that joining, or a call, may take.
-            on_failure: "raise", "exit" or a function of the error, as for a `Communicator`.
+            timeout: Seconds that joining, or a call, may take. None is $PYNCCL_LITE_TIMEOUT, or else 600.
+            on_failure: As for a `Communicator`. None is $PYNCCL_LITE_ON_FAILURE, or else "raise".
 
         Returns:
             The communicator, whose `group` is None.
@@ -104,9 +102,9 @@ class PyNcclCommunicator(ExtendedDropIn):
         self = cls.__new__(cls)
         self.group = None
         if self._set_up(rank, world_size, device, library_path, timeout, on_failure, must_load=True):
-            self.unique_id = self.nccl.unique_id_from_bytes(uid)
             self._joined_by_id = True
-            self._set_available(join_by_id(uid, rank, world_size, self._device_index, self._options))
+            communicator = join_by_id(uid, rank, world_size, self._device_index, self._options)
+            self._set_available(self._add(communicator, uid))
         return self
 
     def _switched_off_reason(self) -> str | None:
@@ -114,15 +112,13 @@ class PyNcclCommunicator(ExtendedDropIn):
             return "VLLM_DISABLE_PYNCCL is set"
         return None
 
-    def _communicators(self) -> list[Communicator]:
-        return [*super()._communicators(), *self._by_stream.values()]
-
     def _communicator_for(self, stream: Any) -> Communicator:
         if not self._by_stream:
             return self.communicator
         stream = stream or torch.cuda.current_stream(self.device)
         return self._by_stream.get(stream.cuda_stream, self.communicator)
 
+    @data_call
     def bind_stream(self, stream: Any) -> None:
         """Give a stream a communicator of its own, so that its calls may overlap with others. Every rank calls it.
 
@@ -132,9 +128,6 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: It is no stream of this GPU, or the communicator has no group.
         """
-        if self.disabled:
-            self._warn_skipped("bind_stream")
-            return
         if self._joined_by_id:
             raise ArgumentError("bind_stream: a new id travels over the group, and from_unique_id_bytes has none")
         handle = internal.stream_handle(self.communicator, stream, "bind_stream")
@@ -143,9 +136,10 @@ class PyNcclCommunicator(ExtendedDropIn):
 
     # Data calls
 
+    @data_call
     def all_reduce(
         self, in_tensor: Tensor, out_tensor: Tensor | None = None, op: object = SUM, stream: Any = None
-    ) -> Tensor | None:
+    ) -> Tensor:
         """Reduce over all ranks.
 
         Args:
@@ -157,14 +151,14 @@ class PyNcclCommunicator(ExtendedDropIn):
         Returns:
             The output, or None while disabled.
         """
-        if self.disabled:
-            self._warn_skipped("all_reduce")
-            return None
         out = torch.empty_like(in_tensor) if out_tensor is None else out_tensor
         # With no stream bound, this saves a method call.
         communicator = self._communicator_for(stream) if self._by_stream else self.communicator
-        return communicator.all_reduce(in_tensor, op="sum" if op is SUM else op, out=out, stream=stream)
+        source, target = both_in_memory_order(in_tensor, out)
+        communicator.all_reduce(source, op="sum" if op is SUM else op, out=target, stream=stream)
+        return out
 
+    @data_call
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, stream: Any = None) -> None:
         """Join all ranks' inputs, which are of one size, in rank order.
 
@@ -173,11 +167,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             input_tensor: This rank's part.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("all_gather")
-            return
         self._communicator_for(stream).all_gather(input_tensor, out=output_tensor, stream=stream)
 
+    @data_call
     def all_gatherv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], stream: Any = None
     ) -> None:
@@ -189,11 +181,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             sizes: Each rank's rows.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("all_gatherv")
-            return
         self._communicator_for(stream).all_gather(input_tensor, out=output_tensor, sizes=sizes, stream=stream)
 
+    @data_call
     def reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor, op: object = SUM, stream: Any = None) -> None:
         """Reduce over all ranks, and give each an equal part of the result.
 
@@ -203,12 +193,10 @@ class PyNcclCommunicator(ExtendedDropIn):
             op: A ReduceOp.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("reduce_scatter")
-            return
-        x = self._flatten_if_uneven(input_tensor)
+        x = flattened_if_uneven(input_tensor, self.world_size)
         self._communicator_for(stream).reduce_scatter(x, op=op, out=output_tensor, stream=stream)
 
+    @data_call
     def reduce_scatterv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], op: object = SUM,
         stream: Any = None,
@@ -222,13 +210,11 @@ class PyNcclCommunicator(ExtendedDropIn):
             op: A ReduceOp.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("reduce_scatterv")
-            return
         self._communicator_for(stream).reduce_scatter(
             input_tensor, op=op, out=output_tensor, sizes=sizes, stream=stream
         )
 
+    @data_call
     def reduce(
         self, output_tensor: Tensor, input_tensor: Tensor, root: int, op: object = SUM, stream: Any = None
     ) -> None:
@@ -241,12 +227,13 @@ class PyNcclCommunicator(ExtendedDropIn):
             op: A ReduceOp.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("reduce")
-            return
-        out = output_tensor if self.rank == root else None
-        self._communicator_for(stream).reduce(input_tensor, root, op=op, out=out, stream=stream)
+        if self.rank == root:
+            x, out = both_in_memory_order(input_tensor, output_tensor)
+        else:
+            x, out = in_memory_order(input_tensor), None
+        self._communicator_for(stream).reduce(x, root, op=op, out=out, stream=stream)
 
+    @data_call
     def scatter(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: Sequence[int], root: int = 0, stream: Any = None
     ) -> None:
@@ -259,12 +246,10 @@ class PyNcclCommunicator(ExtendedDropIn):
             root: The rank that sends.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("scatter")
-            return
         x = input_tensor if self.rank == root else None
         self._communicator_for(stream).scatter(x, root, out=output_tensor, sizes=sizes, stream=stream)
 
+    @data_call
     def all_to_all_single(
         self, output_tensor: Tensor, input_tensor: Tensor, output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int], stream: Any = None,
@@ -278,13 +263,11 @@ class PyNcclCommunicator(ExtendedDropIn):
             input_split_sizes: The rows that go to each rank.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("all_to_all_single")
-            return
         self._communicator_for(stream).all_to_all(
             input_tensor, out=output_tensor, send_sizes=input_split_sizes, recv_sizes=output_split_sizes, stream=stream
         )
 
+    @data_call
     def send(self, tensor: Tensor, dst: int, stream: Any = None) -> None:
         """Send to one rank.
 
@@ -293,11 +276,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             dst: The rank that receives.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("send")
-            return
-        self._communicator_for(stream).send(tensor, dst, stream=stream)
+        self._communicator_for(stream).send(in_memory_order(tensor), dst, stream=stream)
 
+    @data_call
     def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         """Receive from one rank.
 
@@ -306,11 +287,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             src: The rank that sends.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("recv")
-            return
-        self._communicator_for(stream).recv(tensor, src, stream=stream)
+        self._communicator_for(stream).recv(in_memory_order(tensor), src, stream=stream)
 
+    @data_call
     def broadcast(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         """Copy one rank's tensor to all the others.
 
@@ -319,11 +298,9 @@ class PyNcclCommunicator(ExtendedDropIn):
             src: The rank that sends.
             stream: By default the current one.
         """
-        if self.disabled:
-            self._warn_skipped("broadcast")
-            return
-        self._communicator_for(stream).broadcast(tensor, src, stream=stream)
+        self._communicator_for(stream).broadcast(in_memory_order(tensor), src, stream=stream)
 
+    @data_call
     def batch_isend_irecv(self, p2p_ops: Iterable[Any], stream: Any = None) -> None:
         """Launch sends and receives as one group.
 
@@ -334,10 +311,7 @@ class PyNcclCommunicator(ExtendedDropIn):
         Raises:
             ArgumentError: An op is neither `isend` nor `irecv`. Then none is launched.
         """
-        if self.disabled:
-            self._warn_skipped("batch_isend_irecv")
-            return
-        with self._open_group():
+        with grouped(self._communicators):
             for p2p_op in p2p_ops:
                 if p2p_op.op is isend:
                     self.send(p2p_op.tensor, p2p_op.group_peer, stream)
@@ -362,7 +336,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             problem = f"suspend frees nothing: it needs NCCL 2.29.7, and this is {self.nccl.ncclGetVersion()}"
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
             return
-        for communicator in self._communicators():
+        for communicator in self._communicators:
             communicator.suspend()
         self._suspended = (self.communicator, self._by_stream)
         self.communicator = UnavailableCommunicator("it is suspended until resume()")  # type: ignore[assignment]
@@ -375,22 +349,11 @@ class PyNcclCommunicator(ExtendedDropIn):
             CollectiveTimeoutError: Some rank did not call it in time.
         """
         if self._suspended:
-            self._restore_cores()
-            for communicator in self._communicators():
-                communicator.resume()
-
-    def _restore_cores(self) -> None:
-        """Put back the communicators that `suspend` has set aside, if any."""
-        if self._suspended:
             self.communicator, self._by_stream = self._suspended
             self._suspended = None
+            for communicator in self._communicators:
+                communicator.resume()
 
-    def destroy(self) -> None:
-        """Give enqueued calls a few seconds, then free the communicator whether or not they have finished."""
-        self._restore_cores()
-        for communicator in self._communicators():
-            with suppress(Error):  # the failure is logged, and close() then aborts
-                communicator.synchronize(_DESTROY_SECONDS)
-            communicator.close()
-        self._by_stream = {}
-        self._set_unavailable("it was destroyed")
+    def _set_unavailable(self, reason: str) -> None:
+        self._by_stream, self._suspended = {}, None
+        super()._set_unavailable(reason)

@@ -136,7 +136,7 @@ def test_calls_gain_checks_and_a_deadline(comm, dialect):
     x, seconds = torch.ones(3, 2, device=comm.device), short_timeout(comm.device)
     with drop_in(comm, dialect, timeout=seconds) as pynccl:
         pynccl.disabled = False
-        pytest.raises(ValueError, pynccl.all_reduce, x.t()).match("expected contiguous")
+        pytest.raises(ValueError, pynccl.all_reduce, x[:, 0]).match("expected contiguous")
         pytest.raises(ValueError, pynccl.all_reduce, x, op=ReduceOp.BAND).match("op is")
         pytest.raises(ValueError, pynccl.all_reduce, x.short()).match("dtype int16")
         pytest.raises(ValueError, pynccl.send, x, 2).match("dst is 2")

@@ -4,6 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from ctypes import c_void_p
 from typing import Any, NamedTuple
 
 from ...cluster.deadline import Deadline
@@ -29,6 +30,12 @@ class Work(NamedTuple):
     dst: int
     stream: int
     is_message: bool = False  # whether it is a `send` or a `recv`, and no collective
+
+
+class RegistrationKey(c_void_p):
+    """A handle of registered memory. NCCL's may be null, so it is a key by identity."""
+
+    __hash__ = object.__hash__
 
 
 class Backend(ABC):
@@ -91,6 +98,10 @@ class Backend(ABC):
         """For `wait`, whose streams may also hold the program's own work."""
         return self.faults.deadline(self.watchdog.stream_timeout() if self.watchdog else None)
 
+    def set_timeout(self, seconds: float) -> None:
+        """It holds at once, also for calls that are running on the GPU."""
+        self.faults.options = self.faults.options._replace(timeout=seconds)
+
     @abstractmethod
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
         """Run one step from `data` to a result of `nbytes`, and wait for it."""
@@ -130,7 +141,7 @@ class Backend(ABC):
 
     def register(self, array: object, address: int, nbytes: int, symmetric: bool) -> object:
         """Keep the array alive, and return a key for `deregister`."""
-        return object()
+        return RegistrationKey(address)
 
     def deregister(self, key: object) -> None:
         """Only when no call uses the memory."""

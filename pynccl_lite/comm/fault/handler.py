@@ -59,16 +59,22 @@ class FaultHandler:
         self._mesh_axes: list[Callable[[BaseException], None]] = []  # if it is the root of meshes: how to fail them
         self._announced = threading.Event()
         self._callback_done = threading.Event()
-        if rendezvous and self.recorder:
-            self.control = ControlClient(
-                rendezvous, identity.rank, identity.world_size, lifecycle, self.recorder, self.activity, self.fail
-            )
-            self.control.start()
-        elif rendezvous:
-            rendezvous.close()
+        if rendezvous:
+            self.connect(rendezvous)
         if mesh:
             mesh.axes.append(lifecycle)
             mesh.root.add_mesh_axis(lambda failure: self.fail(_as_seen_from_an_axis(failure, mesh.ranks)))
+
+    def connect(self, rendezvous: Rendezvous) -> None:
+        """Keep the rendezvous's connections as the control channel. All ranks do, before their first call."""
+        if self.recorder is None:
+            rendezvous.close()
+            return
+        _, rank, world_size = self.identity
+        self.control = ControlClient(
+            rendezvous, rank, world_size, self.lifecycle, self.recorder, self.activity, self.fail
+        )
+        self.control.start()
 
     def deadline(self, seconds: float | None = None) -> Deadline:
         """For a wait on other ranks, by default of the timeout. It passes early if the communicator fails or closes."""

@@ -43,6 +43,26 @@ def group(dispatcher: Dispatcher) -> Iterator[None]:
         _launch(calls)
 
 
+class CallQueue:
+    """A group that is no `with` block. Until it is closed, every `group` in this thread nests in it."""
+
+    def __init__(self) -> None:
+        self.calls: list[OpCall] = []
+        self._outer, open_group.calls = open_group.calls, self.calls
+
+    def close(self) -> None:
+        if open_group.calls is self.calls:
+            open_group.calls = self._outer
+
+    def launch(self) -> None:
+        """Close it, and launch its calls, or leave them to the group around it."""
+        self.close()
+        if open_group.calls is None:
+            _launch(self.calls)
+        else:
+            open_group.calls += self.calls
+
+
 def _launch(calls: list[OpCall]) -> None:
     for launcher in dict.fromkeys(call.launcher for call in calls):
         launcher.faults.require_open("group")

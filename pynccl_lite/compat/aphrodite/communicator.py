@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import library
-from ..dropin import SUM, DropIn
+from ..dropin import SUM, DropIn, data_call
+from ..tensors import in_memory_order
 
 
 class NCCLLibrary(library.NCCLLibrary):
@@ -23,7 +24,7 @@ class PyNcclCommunicator(DropIn):
     puts them on a stream of its own, which is not ordered against the one that fills and reads the caller's tensors.
 
     Ranks count within the group. While it is disabled, a data call does nothing, and the first one warns. A data call
-    raises `ArgumentError` for a tensor that is strided or on another device, and the communicator's error once that
+    raises `ArgumentError` for a tensor that has gaps or is on another device, and the communicator's error once that
     has failed.
     """
 
@@ -63,6 +64,7 @@ class PyNcclCommunicator(DropIn):
             finally:
                 self._chosen_stream = earlier_stream
 
+    @data_call
     def all_reduce(self, tensor: Tensor, op: object = SUM, stream: Any = None) -> None:
         """Reduce over all ranks, in place.
 
@@ -74,13 +76,13 @@ class PyNcclCommunicator(DropIn):
         Raises:
             ArgumentError: NCCL has no such op, or cannot reduce the dtype.
         """
-        if self.disabled:
-            self._warn_skipped("all_reduce")
-            return
         self.communicator.all_reduce(
-            tensor, op="sum" if op is SUM else op, stream=self._chosen_stream if stream is None else stream
+            in_memory_order(tensor),
+            op="sum" if op is SUM else op,
+            stream=self._chosen_stream if stream is None else stream,
         )
 
+    @data_call
     def send(self, tensor: Tensor, dst: int, stream: Any = None) -> None:
         """Send to one rank.
 
@@ -92,11 +94,9 @@ class PyNcclCommunicator(DropIn):
         Raises:
             ArgumentError: There is no such rank.
         """
-        if self.disabled:
-            self._warn_skipped("send")
-            return
-        self.communicator.send(tensor, dst, stream=self._chosen_stream if stream is None else stream)
+        self.communicator.send(in_memory_order(tensor), dst, stream=self._chosen_stream if stream is None else stream)
 
+    @data_call
     def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         """Receive from one rank.
 
@@ -108,7 +108,4 @@ class PyNcclCommunicator(DropIn):
         Raises:
             ArgumentError: There is no such rank.
         """
-        if self.disabled:
-            self._warn_skipped("recv")
-            return
-        self.communicator.recv(tensor, src, stream=self._chosen_stream if stream is None else stream)
+        self.communicator.recv(in_memory_order(tensor), src, stream=self._chosen_stream if stream is None else stream)

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from .... import timing
@@ -72,7 +72,7 @@ class NcclBackend(Backend):
 
     @classmethod
     def join(cls, library: Library, gpu: Gpu, uid: UniqueId, faults: FaultHandler, deadline: Deadline) -> "NcclBackend":
-        """If this raises, the caller closes the lifecycle."""
+        """`warm_up` comes next. If either raises, the caller closes the lifecycle."""
         _, rank, world_size = faults.identity
         config = library.config(**faults.options.config)
         handle = Handle(library, gpu, switch("NCCL_COMM_BLOCKING", config.blocking != 0), faults.lifecycle)
@@ -83,9 +83,7 @@ class NcclBackend(Backend):
 
         with handle.aborted_on_error():
             handle.run_interruptibly(create, "init", deadline)
-            backend = cls(handle, config, faults, sharing=[])
-        backend.warm_up(deadline)
-        return backend
+            return cls(handle, config, faults, sharing=[])
 
     def split(
         self, color: int | None, key: int, lifecycle: Lifecycle, make_faults: MakeFaultHandler
@@ -111,9 +109,9 @@ class NcclBackend(Backend):
         child.warm_up(deadline)
         return child
 
-    def warm_up(self, deadline: Deadline) -> None:
-        """All-reduce one float32, which is what a vLLM peer expects."""
-        self.run_on_bytes(BARRIER, bytes(4), 4, deadline)
+    def warm_up(self, deadline: Deadline, value: float = 0.0) -> float:
+        """All-reduce one float32, which is what a vLLM peer expects, and return the sum."""
+        return c_float.from_buffer_copy(self.run_on_bytes(BARRIER, bytes(c_float(value)), 4, deadline)).value
 
     # Launching
 
@@ -322,6 +320,11 @@ class NcclBackend(Backend):
         self._poll_own_kernels()
         if self.handle.blocking:  # a nonblocking communicator may be asked only by the thread that calls it
             self.handle.poll_async_error()
+
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        if self.team:
+            self.team.set_timeout(seconds)
 
     # Memory
 

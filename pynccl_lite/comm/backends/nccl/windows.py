@@ -7,17 +7,12 @@ from typing import NamedTuple
 from ....cluster.deadline import Deadline
 from ....errors import ArgumentError
 from ....nccl import Result, abi
+from ..base import RegistrationKey
 from . import memory
 from .handle import Handle
 
 _WINDOW_ALIGNMENT = 4096
 _SYMMETRIC = 1  # NCCL_WIN_COLL_SYMMETRIC
-
-
-class RegistrationKey(c_void_p):
-    """NCCL's handle of registered memory. It may be null, so it is a key by identity."""
-
-    __hash__ = object.__hash__
 
 
 class _Registered(NamedTuple):
