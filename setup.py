@@ -40,5 +40,9 @@ setup(
             "types-PyYAML",
         ],
     },
-    entry_points={"console_scripts": ["pynccl-lite = pynccl_lite.cli:main"]},
+    entry_points={
+        "console_scripts": ["pynccl-lite = pynccl_lite.cli:main"],
+        "vllm.general_plugins": ["pynccl_lite = pynccl_lite.compat.plugins:load_vllm"],
+        "sglang.srt.plugins": ["pynccl_lite = pynccl_lite.compat.plugins:load_sglang"],
+    },
 )

@@ -1,0 +1,117 @@
+"""What a drop-in does differently inside an engine: its defaults, a longer timeout for slow phases, and our kernels."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ...cluster.deadline import spell_seconds
+from ...comm import Communicator, internal
+from ...comm.fault.announce import log
+from ...errors import Error
+from ..dropin import ExtendedDropIn
+from ..variables import on_failure_variable, seconds_variable
+from . import Mode
+
+Result = TypeVar("Result")
+
+TIMEOUT = 120.0  # the engines give up at 300 s, and name no rank
+STARTUP_TIMEOUT = 3600.0
+
+_lock = threading.Lock()
+_timeouts: "weakref.WeakKeyDictionary[Communicator, float]" = weakref.WeakKeyDictionary()  # each one's usual one
+_slow_phases = 0  # that are under way
+
+
+def check_variables() -> None:
+    """Refuse a wrong one when the plugin loads, and not minutes later in a worker."""
+    seconds_variable("PYNCCL_LITE_TIMEOUT", TIMEOUT)
+    on_failure_variable("exit")
+    _startup_timeout(TIMEOUT)
+
+
+def _startup_timeout(usual: float) -> float:
+    return max(usual, seconds_variable("PYNCCL_LITE_STARTUP_TIMEOUT", STARTUP_TIMEOUT))
+
+
+def run_patiently(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Run a phase in which ranks may be minutes apart, such as loading or compiling, under the start-up timeout."""
+    _count_slow_phases(+1)
+    try:
+        result = function(*args, **kwargs)
+        if _slow_phases == 1:  # a call on the GPU may still wait for a slower rank, and the time would count against it
+            for communicator in list(_timeouts):
+                if internal.is_running(communicator) and internal.has_unfinished_calls(communicator):
+                    communicator.synchronize()
+        return result
+    finally:
+        _count_slow_phases(-1)
+
+
+def _count_slow_phases(change: int) -> None:
+    global _slow_phases
+    with _lock:
+        _slow_phases += change
+        for communicator, usual in _timeouts.items():
+            internal.set_timeout(communicator, _startup_timeout(usual) if _slow_phases else usual)
+
+
+class EngineCommunicator(ExtendedDropIn):
+    """The first base of each plugin's class, before that engine's drop-in."""
+
+    _default_timeout = TIMEOUT
+    # The engine replays graphs and reads their tokens with no call to us, so no exception could reach it in time.
+    _default_on_failure = "exit"
+    low_latency = False  # whether our kernels are in use
+    _why_no_kernels = ""
+
+    def _set_up(self, *args: Any, **kwargs: Any) -> bool:
+        joins = super()._set_up(*args, **kwargs)
+        if joins:  # ranks arrive as their processes start
+            self._usual_timeout = self._options.timeout
+            self._options = self._options._replace(timeout=_startup_timeout(self._usual_timeout))
+        return joins
+
+    def _add(self, communicator: Communicator, uid: bytes) -> Communicator:
+        with _lock:
+            _timeouts[communicator] = self._usual_timeout
+        _count_slow_phases(0)
+        return super()._add(communicator, uid)
+
+    def try_low_latency(self) -> None:
+        """On all ranks: use our kernels, or go on with NCCL if they cannot run here. `report` then says why."""
+        if not self.available:
+            return
+        try:
+            run_patiently(self.communicator.enable_low_latency)
+        except Error as error:
+            if self.failure is not None:
+                raise
+            self._why_no_kernels = str(error)
+        else:
+            self.low_latency = True
+
+    def report(self, mode: Mode, where: str, turned_off: str, unwatched: str) -> None:
+        """On rank 0, log the one line that says what is in use, and what goes past us.
+
+        It is a warning, since the engines set no level for our logger, and Python shows nothing less by default.
+        """
+        if self.rank != 0:
+            return
+        if not self.available:
+            log.warning("pynccl_lite: %s is NOT watched: %s", where, self._why_unavailable())
+            return
+        sums = "the host engine" if self.device.type == "cpu" else f"NCCL {self.nccl.ncclGetVersion()}"
+        if self.low_latency:
+            sums = f"our low-latency kernels, and {sums} for large sums and other calls"
+        elif self._why_no_kernels:
+            sums += f", and NOT our low-latency kernels ({self._why_no_kernels})"
+        names = (
+            "" if internal.names_ranks(self.communicator) else "; errors name no rank, since a peer lacks the plugin"
+        )
+        log.warning(
+            "pynccl_lite: %s mode in %s, %d ranks: using %s; timeout %s (%s while starting), on failure %s%s. "
+            "Turned off: %s. Not watched: %s.",
+            mode.value, where, self.world_size, sums, spell_seconds(self._usual_timeout),
+            spell_seconds(self._options.timeout), self._options.on_failure, names, turned_off, unwatched,
+        )  # fmt: skip
