@@ -3,6 +3,10 @@
 ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 SETUP := .venv/.installed
+ENGINES_PYTHON := .venv-engines/bin/python
+ENGINES_SETUP := .venv-engines/.installed
+else
+ENGINES_PYTHON := $(PYTHON)
 endif
 
 # With a GPU: CuPy and NCCL for the driver's CUDA version. Without: NCCL and NVRTC, for the tests to compile with.
@@ -16,7 +20,7 @@ endif
 
 JOBS ?= 2
 
-.PHONY: bench test quick stress lint
+.PHONY: bench test quick stress engines lint
 
 bench: $(SETUP)
 	$(PYTHON) -m pynccl_lite bench $(ARGS)
@@ -34,6 +38,10 @@ stress: $(SETUP)
 	$(PYTHON) -m pytest tests/stress tests/fuzz -o python_files='stress_*.py test_*.py' -o timeout=1800 \
 		--hypothesis-profile=stress $(ARGS)
 
+# With the real classes of vLLM and SGLang, which get an environment of their own.
+engines: $(ENGINES_SETUP)
+	$(ENGINES_PYTHON) -m pytest tests/engines -o python_files='engine_*.py' $(ARGS)
+
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -46,4 +54,12 @@ lint: $(SETUP)
 		echo "The driver is for CUDA 12, and torch's default build for CUDA 13."; \
 		echo "Install a CUDA 12 build of $$(cat constraints.txt) with .venv/bin/pip, and run make again."; exit 1; fi
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable $(INSTALL)
+	touch $@
+
+# The engines come without their dependencies, which are several GB and two other versions of torch.
+.venv-engines/.installed: setup.py constraints.txt tests/engines/requirements.txt
+	python3 -m venv .venv-engines
+	$(ENGINES_PYTHON) -m pip install --quiet --no-warn-conflicts --constraint constraints.txt --editable '.[dev]' \
+		--requirement tests/engines/requirements.txt
+	$(ENGINES_PYTHON) -m pip install --quiet --no-deps --no-compile vllm==0.35.0 sglang==1.0.1
 	touch $@
