@@ -88,7 +88,7 @@ class Shutdown:
         unconfirmed = self._lifecycle.state is CLOSED and self._backend.buffers_sends and not self._peers_have_finished
         may_hold_data = unconfirmed and faults.recorder is not None and faults.recorder.peers_may_lack_data()
         # It also waits for live graphs, which the program may keep for good.
-        if not may_hold_data or faults.activity.has_unseen_graph:
+        if not may_hold_data or faults.activity.has_plain_graph:
             self._backend.wait_until_freed(deadline)
         elif not self._backend.wait_until_freed(longer := Deadline(max(deadline.left(), faults.options.timeout))):
             message = "pynccl_lite: NCCL had not let go of rank %d after %s, so a peer may lack what it sent last"

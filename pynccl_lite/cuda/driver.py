@@ -10,13 +10,11 @@ from typing import Any
 
 from ..errors import Error
 
-INVALID_VALUE = 1
 STUB_LIBRARY = 34
 NO_DEVICE = 100
 INVALID_CONTEXT = 201
 NOT_READY = 600
 CAPTURE_IMPLICIT = 906
-CAPTURED_EVENT = 907
 _POINTER_DEVICE = 9
 
 _handle = c_void_p
@@ -50,7 +48,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (_handle,),
     "cuStreamWaitEvent": (_handle, _handle, c_uint),
     "cuStreamIsCapturing": (_handle, POINTER(c_int)),
-    "cuStreamGetCaptureInfo_v2": (_handle, POINTER(c_int), POINTER(c_uint64), c_void_p, c_void_p, c_void_p),
+    "cuStreamGetCaptureInfo_v2": (_handle, POINTER(c_int), POINTER(c_uint64), _new, POINTER(_new), POINTER(c_size_t)),
+    "cuStreamUpdateCaptureDependencies": (_handle, _new, c_size_t, c_uint),
     "cuStreamBeginCapture_v2": (_handle, c_int),
     "cuStreamEndCapture": (_handle, _new),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
@@ -61,6 +60,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuEventQuery": (_handle,),
     "cuEventDestroy_v2": (_handle,),
     "cuGraphInstantiateWithFlags": (_new, _handle, c_uint64),
+    "cuGraphAddDependencies": (_handle, _new, _new, c_size_t),
+    "cuGraphRemoveDependencies": (_handle, _new, _new, c_size_t),
+    "cuGraphRetainUserObject": (_handle, _handle, c_uint, c_uint),
+    "cuUserObjectCreate": (_new, c_void_p, c_void_p, c_uint, c_uint),
     "cuGraphLaunch": (_handle, _handle),
     "cuGraphExecDestroy": (_handle,),
     "cuGraphDestroy": (_handle,),

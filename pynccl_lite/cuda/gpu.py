@@ -1,12 +1,14 @@
 """One GPU: its identity, memory, streams, events and graphs. Handles are plain integers."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
+from typing import TypeVar
 
 from ..errors import Error
-from .driver import CAPTURE_IMPLICIT, CAPTURED_EVENT, INVALID_VALUE, NOT_READY, bare, call, create, uuid_of
+from .driver import CAPTURE_IMPLICIT, NOT_READY, bare, call, create, uuid_of
 
 DEFAULT_STREAMS = 0, 1  # the null handle, and cudaStreamLegacy
 PER_THREAD_STREAM = 2  # means another stream in each thread
@@ -16,7 +18,8 @@ _PORTABLE_AND_MAPPED = 3
 _NON_BLOCKING = 1
 _NO_TIMING = 2
 _RELAXED = 2
-_OF_A_CAPTURE = INVALID_VALUE, CAPTURED_EVENT  # drivers answer the first, and document the second
+
+Value = TypeVar("Value")
 
 
 class Gpu:
@@ -57,6 +60,14 @@ class Gpu:
     def recorder(self, event: int, stream: int) -> Callable[[], int]:
         """The quickest way to record the event. It returns the driver's result, and `retry_record` follows an error."""
         return functools.partial(bare("cuEventRecord"), c_void_p.from_param(event), c_void_p.from_param(stream))
+
+    def unless_capturing(self, stream: int, value: Value) -> Callable[[], Value | None]:
+        """The quickest way to ask again and again: a function that returns the value, or None in a capture."""
+        if stream in DEFAULT_STREAMS:  # CUDA cannot capture these
+            return itertools.repeat(value).__next__
+        status = c_int()
+        ask = functools.partial(bare("cuStreamIsCapturing"), c_void_p.from_param(stream), byref(status))
+        return lambda: None if ask() or status.value else value
 
     def retry_record(self, recorder: Callable[[], int]) -> None:
         """Try again as this GPU: the default stream means that of the calling thread's current GPU."""
@@ -119,11 +130,7 @@ class Gpu:
         return event
 
     def reached(self, event: int) -> bool:
-        """Also true of an event last recorded in a capture that has ended. Asked during that capture, it spoils it."""
-        return call("cuEventQuery", event, allow=(NOT_READY, *_OF_A_CAPTURE)) != NOT_READY
-
-    def was_captured(self, event: int) -> bool:
-        return call("cuEventQuery", event, allow=(NOT_READY, *_OF_A_CAPTURE)) in _OF_A_CAPTURE
+        return call("cuEventQuery", event, allow=(NOT_READY,)) != NOT_READY
 
     def destroy_event(self, event: int) -> None:
         call("cuEventDestroy_v2", event)

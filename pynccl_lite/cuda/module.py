@@ -34,14 +34,15 @@ _DEPENDENT_LAUNCH = pointer(_LaunchAttribute(id=_PROGRAMMATIC_STREAM_SERIALIZATI
 class Module:
     """Kernels on one GPU, each of which takes one structure. It is never unloaded, since graphs may hold its kernels.
 
-    Where the GPU allows it they may start early, so each must run `griddepcontrol.wait` before it uses memory.
+    The image is a cubin or PTX. Kernels that may start early must run `griddepcontrol.wait` before they use memory.
     """
 
-    def __init__(self, gpu: Gpu, cubin: bytes, names: list[str]) -> None:
+    def __init__(self, gpu: Gpu, image: bytes, names: list[str], *, may_start_early: bool = True) -> None:
         self._gpu = gpu
-        self._starts_early = gpu.compute_major >= 9 and driver.version() >= _DEPENDENT_LAUNCH_IN_GRAPHS_SINCE
+        can_start_early = gpu.compute_major >= 9 and driver.version() >= _DEPENDENT_LAUNCH_IN_GRAPHS_SINCE
+        self._starts_early = may_start_early and can_start_early
         with gpu.entered():
-            module = driver.create("cuModuleLoadData", cubin)
+            module = driver.create("cuModuleLoadData", image)
             # All now: CUDA loads a kernel when it is first asked for, which can wait for the whole GPU.
             self._functions = {name: driver.create("cuModuleGetFunction", module, name.encode()) for name in names}
 

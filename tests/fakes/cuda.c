@@ -62,30 +62,73 @@ int cuEventElapsedTime(float *milliseconds, handle start, handle end) { *millise
 int cuEventDestroy_v2(handle event) { return 0; }
 
 int cuStreamIsCapturing(handle stream, int *status) { *status = stream && stream == capturing; return 0; }
-int cuStreamGetCaptureInfo_v2(handle stream, int *status, handle *id) { *id = captures; return cuStreamIsCapturing(stream, status); }
-int cuStreamBeginCapture_v2(handle stream, int mode) { capturing = stream; ++captures; return RECORD("%lu", stream); }
-int cuStreamEndCapture(handle stream, handle *graph) { capturing = 0; *graph = ++handles; return RECORD("%lu", stream); }
+
+/* A graph holds only markers. A replay runs them in order, and the one that was left behind last. With
+   FAKE_REPLAY_STOPS_AT=n it gets no further than the n-th. The graph lives on in its executable. */
+struct marker { unsigned long *word; unsigned begun; };
+static struct graph { struct marker markers[64], end; int count; void (*destructor)(void *), *argument; } *graph;
+static handle last_node;
+
+int cuStreamGetCaptureInfo_v2(handle stream, int *status, handle *id, struct graph **its, handle **nodes, size_t *count) {
+  if (id) *id = captures;
+  if (its) *its = graph;
+  if (nodes) *nodes = &last_node, *count = 1;
+  return cuStreamIsCapturing(stream, status);
+}
+int cuStreamUpdateCaptureDependencies(handle stream, handle *nodes, size_t count, unsigned flags) {
+  graph->end = graph->markers[--graph->count];
+  last_node = nodes[0];
+  return 0;
+}
+int cuGraphAddDependencies(struct graph *graph, handle *from, handle *to, size_t count) { return 0; }
+int cuGraphRemoveDependencies(struct graph *graph, handle *from, handle *to, size_t count) { return 0; }
+int cuUserObjectCreate(handle *object, void *argument, void (*destructor)(void *)) {
+  graph->destructor = destructor, graph->argument = argument;
+  return 0;
+}
+int cuGraphRetainUserObject(struct graph *graph, handle object, unsigned count, unsigned flags) { return 0; }
+int cuStreamBeginCapture_v2(handle stream, int mode) {
+  capturing = stream, ++captures, graph = calloc(1, sizeof *graph);
+  return RECORD("%lu", stream);
+}
+int cuStreamEndCapture(handle stream, struct graph **result) { capturing = 0; *result = graph; return RECORD("%lu", stream); }
 int cuGraphInstantiateWithFlags(handle *executable, handle graph, handle flags) { *executable = graph; return 0; }
-int cuGraphLaunch(handle executable, handle stream) { return RECORD("%lu", stream); }
-int cuGraphExecDestroy(handle executable) { return RECORD(""); }
+int cuGraphLaunch(struct graph *graph, handle stream) {
+  long stop = setting("FAKE_REPLAY_STOPS_AT", 0);
+  for (int i = 0; i < (stop ? stop : graph->count); i++) *(unsigned *)graph->markers[i].word = graph->markers[i].begun;
+  if (graph->count && !stop) *graph->end.word = (*graph->end.word | 0xffffffff) + 1;
+  return RECORD("%lu", stream);
+}
+int cuGraphExecDestroy(struct graph *graph) {
+  if (graph->destructor) graph->destructor(graph->argument);
+  return RECORD("");
+}
 int cuGraphDestroy(handle graph) { return 0; }
 
-/* A "cubin" is a rank and the path of a library that was built with kernels.h. A launch returns when it has run. */
+/* A "cubin" is a rank and the path of a library that was built with kernels.h. A launch returns when it has run.
+   PTX is taken to be the markers'. */
 struct kernel { void *library, *function; int rank; };
 struct config { unsigned grid[3], block[3], shared; handle stream; };
 
 int cuModuleLoadData(struct kernel **module, const char *cubin) {
   *module = calloc(1, sizeof **module);
+  if (cubin[0] == '.') return 0;
   (*module)->rank = cubin[0] - '0';
   (*module)->library = dlopen(cubin + 1, RTLD_NOW);
   return (*module)->library ? 0 : 200;
 }
 int cuModuleGetFunction(struct kernel **kernel, struct kernel *module, const char *name) {
   *kernel = memcpy(malloc(sizeof *module), module, sizeof *module);
+  if (!module->library) return 0;
   (*kernel)->function = dlsym(module->library, name);
   return (*kernel)->function ? 0 : 500;
 }
 int cuLaunchKernelEx(struct config *config, struct kernel *kernel, void **arguments, void **extra) {
+  if (!kernel->library) {
+    graph->markers[graph->count++] = *(struct marker *)arguments[0];
+    last_node = ++handles;
+    return record("marker", "%lu", config->stream);
+  }
   void (*run_grid)(void *, int, unsigned, unsigned, void *) = dlsym(kernel->library, "run_grid");
   int result = RECORD("%d %u %u %lu", kernel->rank, config->grid[0], config->block[0], config->stream);
   if (!config->grid[0] || !config->block[0] || config->block[0] > 1024) return 1;

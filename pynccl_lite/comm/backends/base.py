@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
+from ... import timing
 from ...cluster.deadline import Deadline
 from ...errors import ArgumentError
 from ..arrays.streams import StreamTracker
@@ -95,8 +96,8 @@ class Backend(ABC):
         """Return when all that was launched has finished."""
 
     def stream_deadline(self) -> Deadline:
-        """For `wait`, whose streams may also hold the program's own work."""
-        return self.faults.deadline(self.watchdog.stream_timeout() if self.watchdog else None)
+        """For `wait`, whose streams may also hold the program's own work. The watchdog times the calls among it."""
+        return self.faults.deadline(self.faults.options.timeout * (timing.QUEUED_TIMEOUTS if self.watchdog else 1))
 
     def set_timeout(self, seconds: float) -> None:
         """It holds at once, also for calls that are running on the GPU."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ... import timing
 from .flight_recorder import COLLECTIVES, IDLE, QUEUED, WAITING, Entry, FlightRecorder, Turns
+from .replays import Replays
 
 
 @dataclass(slots=True, eq=False)
@@ -29,14 +30,15 @@ class Activity:
     def __init__(self) -> None:
         self.launching = False  # a thread is handing a call to the backend, which must not be freed under it
         self.waiting = False  # a thread is in a call that waits, such as `barrier`
-        self.has_unseen_graph = False  # whether a call is in a graph whose replays we do not see
+        self.has_plain_graph = False  # whether one has ever captured a call. Its replays are not in the recorder.
+        self.replays = Replays()
         self.replays_messages = False  # whether a graph of ours has sends or receives, which a replay counts as one
         self.spans: dict[Span, None] = {}  # those unfinished on the GPU, oldest first
 
     def on_gpu(self) -> str:
         """WAITING if a call is running there, QUEUED if calls only stand behind other work, and else IDLE."""
         spans = list(self.spans)
-        if any(span.running_since or not span.sealed for span in spans):
+        if any(span.running_since or not span.sealed for span in spans) or self.replays.running():
             return WAITING
         return QUEUED if spans else IDLE
 
@@ -61,7 +63,7 @@ class Activity:
 
     def perhaps_finished(self, recorder: FlightRecorder) -> Turns | None:
         """The calls that may have finished though `finished` cannot tell. None if its calls cannot even be counted."""
-        if self.has_unseen_graph or self.replays_messages:
+        if self.has_plain_graph or self.replays_messages:
             return None
         turns, spans = recorder.made(), list(self.spans)
         began = spans[0].running_since if spans else None

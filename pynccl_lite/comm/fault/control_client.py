@@ -153,7 +153,7 @@ class ControlClient:
                 awaited = answer["ranks"]
                 if not awaited:
                     return True
-                if (answer["silent"] and not patient) or (answer["unsure"] and not self._activity.has_unseen_graph):
+                if (answer["silent"] and not patient) or (answer["unsure"] and not self._activity.has_plain_graph):
                     return False
             elif self._disconnected.is_set() or not patient:
                 return False
@@ -164,9 +164,11 @@ class ControlClient:
     def say_goodbye(self, abort_reason: str | None) -> None:
         """With a reason, the other ranks fail, and are told it."""
         # Two messages, since the goodbye must arrive, and the report may be too long for a rank 0 that is not reading.
-        self._channel.send(Kind.GOODBYE, turns=self._recorder.turns(), why=abort_reason)
+        self._channel.send(
+            Kind.GOODBYE, turns=self._recorder.turns() | self._activity.replays.turns(), why=abort_reason
+        )
         if abort_reason is None:
-            self._channel.send(Kind.REPORT, timing.LAST_REPORT_WAIT, report=self._recorder.report(LEFT))
+            self._channel.send(Kind.REPORT, timing.LAST_REPORT_WAIT, report=self._report(LEFT))
 
     def disconnect(self, deadline: Deadline) -> None:
         """After the goodbye. The coordinator hangs up first, since a reset from our side could lose its messages."""
@@ -252,13 +254,16 @@ class ControlClient:
         """The first that closed in good order, and rank 0 if it has."""
         return list(self._left)
 
+    def _report(self, activity: str) -> Message:
+        return self._recorder.report(activity, self._activity.replays.report())
+
     def _send_report(self) -> None:
-        self._channel.send(Kind.REPORT, report=self._recorder.report(self._current_activity()))
+        self._channel.send(Kind.REPORT, report=self._report(self._current_activity()))
 
     def _send_progress(self, kind: str) -> None:
         recorder, activity = self._recorder, self._activity
         finished, perhaps = activity.finished(recorder), activity.perhaps_finished(recorder)
-        self._channel.send(kind, made=recorder.made(), finished=finished, perhaps=perhaps)
+        self._channel.send(kind, made=recorder.made() | activity.replays.turns(), finished=finished, perhaps=perhaps)
 
     def _current_activity(self) -> str:
         if self._recorder.pending or self._lifecycle.state is STARTING:
@@ -266,16 +271,19 @@ class ControlClient:
         return self._activity.overall()
 
     def _turns_if_waiting(self) -> Turns | None:
-        return self._recorder.turns() if self._current_activity() == WAITING else None
+        return self._awaited_turns() if self._current_activity() == WAITING else None
+
+    def _awaited_turns(self) -> Turns:
+        return self._recorder.turns() | self._activity.replays.awaited_turns()
 
     def _waits_for_closed_rank_0(self) -> bool:
         if 0 not in self._left:
             return False
-        return diagnosis.first_unmatched_call(self._rank, self._recorder.turns(), 0, self._left[0]) is not None
+        return diagnosis.first_unmatched_call(self._rank, self._awaited_turns(), 0, self._left[0]) is not None
 
     def _diagnose_alone(self, error: Error, silent: list[int]) -> Error:
         """With no coordinator, from this rank's flight recorder and what rank 0 said when it left."""
-        reports = {self._rank: RankReport.from_json(self._recorder.report(WAITING))}
+        reports = {self._rank: RankReport.from_json(self._report(WAITING))}
         if 0 in self._left:
             reports[0] = RankReport(LEFT, self._left[0], {})
         return diagnosis.diagnose(RankFailure.of(self._rank, error), reports, silent).error_on(self._rank)

@@ -1,12 +1,13 @@
 """From what each rank has called, to the ranks at fault. These are pure functions, with no thread or socket."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ...cluster.deadline import spell_seconds
 from ...errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
-from .flight_recorder import COLLECTIVES, LEFT, QUEUED, WAITING, OpInfo, RankReport
+from .flight_recorder import COLLECTIVES, LEFT, QUEUED, REPLAYED, WAITING, OpInfo, RankReport
 
 # The ways to lose a rank, as they follow its name in a message.
 DIED = "has died: its connection ended without a goodbye"
@@ -54,7 +55,7 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
     # Until a deadline has passed, a living rank that is behind has done nothing wrong.
     suspects = [rank for rank, report in reports.items() if timed_out or report.activity == LEFT]
     behind = _ranks_behind(failure.rank, reports, suspects)
-    difference = next(_differences(reports), None)
+    difference = next(itertools.chain(_differences(reports, ""), _differences(reports, REPLAYED)), None)
     if not timed_out and (behind or difference):  # that is cause enough, and the silent may only be slow
         silent = []
 
@@ -73,6 +74,8 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
     if timed_out and not absent:
         queued = [rank for rank, report in reports.items() if report.activity == QUEUED]
         at_fault = behind or dict.fromkeys(queued, "made the call, but earlier work on its stream has not finished")
+        if not failure.ranks:
+            at_fault = _last_in_replays(reports) or at_fault
     if at_fault or silent:
         any_left = any(reports[rank].activity == LEFT for rank in at_fault)
         error = CollectiveTimeoutError if timed_out and not any_left else PeerLostError
@@ -80,7 +83,7 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
         return Diagnosis(error.__name__, text, [*at_fault, *silent], absent=absent)
 
     # The reports show nothing wrong.
-    if timed_out and not failure.ranks:  # a kernel names them itself, even in a graph whose replays go unrecorded
+    if timed_out and not failure.ranks:  # a low-latency kernel names them itself
         lines.append("every rank is alive and made the same calls: suspect the network, a GPU, or another communicator")
     if failure.error in RANK_ERRORS:
         return Diagnosis(failure.error, "\n".join(lines), failure.ranks)
@@ -96,10 +99,11 @@ def first_unmatched_call(
 ) -> tuple[str, int] | None:
     """The track and turn of the first call that `rank` has made, and `other` has not made its side of."""
     pairs = (COLLECTIVES, COLLECTIVES), (f"recv {other}", f"send {rank}"), (f"send {other}", f"recv {rank}")
-    for track, its_track in pairs:
-        turn = its_turns.get(its_track, 0)
-        if turns.get(track, 0) > turn:
-            return track, turn
+    for prefix in (REPLAYED, ""):  # a replayed call has begun on the GPU, and any other may be queued behind it
+        for track, its_track in pairs:
+            turn = its_turns.get(prefix + its_track, 0)
+            if turns.get(prefix + track, 0) > turn:
+                return prefix + track, turn
     return None
 
 
@@ -121,8 +125,20 @@ def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Colle
     return found
 
 
+def _last_in_replays(reports: Mapping[int, RankReport]) -> dict[int, str]:
+    """The ranks that have begun the fewest replayed collectives. They may be the first to time out, in other work."""
+    counts = {rank: report.turns.get(REPLAYED + COLLECTIVES, 0) for rank, report in reports.items()}
+    if len(set(counts.values())) <= 1:
+        return {}
+    fewest = min(counts.values())
+    last = [rank for rank, count in counts.items() if count == fewest]
+    return _ranks_behind(max(counts, key=counts.__getitem__), reports, last)
+
+
 def _name_call(rank: int, track: str, turn: int) -> str:
-    return f"collective {turn}" if track == COLLECTIVES else f"rank {rank}'s {track.split()[0]} {turn}"
+    if track.endswith(COLLECTIVES):
+        return f"{track.removesuffix(COLLECTIVES)}collective {turn}"
+    return f"rank {rank}'s {track.rpartition(' ')[0]} {turn}"
 
 
 def _describe_activity(report: RankReport) -> str:
@@ -131,9 +147,14 @@ def _describe_activity(report: RankReport) -> str:
     if not report.calls:
         return "alive but elsewhere, with no call made yet"
     last = next(reversed(report.calls.values()))
+    if last.track.startswith(REPLAYED):
+        return f"alive, but its GPU is still at {last}, or at the work after it"
     if report.activity == WAITING:
         return f"alive and waiting too, after {last}"
-    return f"alive but elsewhere, {spell_seconds(round(report.quiet))} after its last call, {last}"
+    quiet = spell_seconds(round(report.quiet))
+    if any(track.startswith(REPLAYED) for track in report.turns):
+        return f"alive but elsewhere, {quiet} after its last call or replay"
+    return f"alive but elsewhere, {quiet} after its last call, {last}"
 
 
 # Calls that differ
@@ -168,27 +189,32 @@ def _mismatched_pair(sender: int, sent: OpInfo, receiver: int, received: OpInfo)
     return Diagnosis(MismatchError.__name__, text, [sender, receiver], [[sender], [receiver]])
 
 
-def _differences(reports: Mapping[int, RankReport]) -> Iterator[Diagnosis]:
+def _differences(reports: Mapping[int, RankReport], prefix: str) -> Iterator[Diagnosis]:
     """The collectives on which ranks differ, earliest first; then the sends that differ from their receives."""
     collectives: dict[int, dict[int, OpInfo]] = defaultdict(dict)
     for rank, report in reports.items():
         for (track, turn), call in report.calls.items():
-            if track == COLLECTIVES:
+            if track == prefix + COLLECTIVES:
                 collectives[turn][rank] = call
     for turn, calls in sorted(collectives.items()):
         distinct = set(calls.values())
         if len(distinct) == 1 and not distinct.pop().recv_sizes:  # the usual case, and much quicker than `compare`
             continue
         if found := compare(calls, strict=False):
-            yield found._replace(text=f"the ranks first differ at collective {turn}:\n{found.text}")
+            yield found._replace(text=f"the ranks first differ at {prefix}collective {turn}:\n{found.text}")
     for rank, report in reports.items():
         for (track, turn), sent in report.calls.items():
-            if track.startswith("send") and sent.peer is not None and sent.peer in reports:
-                received = reports[sent.peer].calls.get((f"recv {rank}", turn))
-                if received and (received.nbytes, received.graph) != (sent.nbytes, sent.graph):
+            if track.startswith(f"{prefix}send") and sent.peer is not None and sent.peer in reports:
+                received = reports[sent.peer].calls.get((f"{prefix}recv {rank}", turn))
+                if received and _payload(received) != _payload(sent):
                     found = _mismatched_pair(rank, sent, sent.peer, received)
                     where = _name_call(rank, track, turn)
                     yield found._replace(text=f"the ranks first differ at {where}:\n{found.text}")
+
+
+def _payload(message: OpInfo) -> object:
+    """What a send and its recv have in common. A whole replay has no size, but a checksum of its messages'."""
+    return message.graph if message.operation == "replay" else message.nbytes
 
 
 def _lines_by_text(texts: Mapping[int, str]) -> list[str]:

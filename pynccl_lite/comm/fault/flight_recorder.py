@@ -1,7 +1,8 @@
 """The flight recorder: a communicator's last calls, which ranks compare after a failure. Users know it as `history()`.
 
 Ranks pair their calls by track and turn. All collectives are on one track, and there is one more for the sends to each
-peer and for the receives from each. A call's turn is its number on its track, from 0.
+peer and for the receives from each. A call's turn is its number on its track, from 0. The host never sees the
+replays of plain graphs, so their calls are counted on tracks of their own, and appear only in reports.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 CAPACITY = 2000
 COLLECTIVES = "all"  # their track; the others are like "send 3" and "recv 0"
+REPLAYED = "replayed "  # before any of those, for the calls of plain graphs' replays
 
 # What a rank is doing with its communicator.
 IDLE = "idle"
@@ -38,7 +40,7 @@ class OpInfo(NamedTuple):
     peer: int | None = None
     sizes: tuple[int, ...] | None = None
     recv_sizes: tuple[int, ...] | None = None
-    graph: str | None = None  # a checksum of the calls that a replay makes
+    graph: str | None = None  # a checksum of the calls that a replay makes, for the replay or for one of them
     track: str = COLLECTIVES
     # JSON leaves out a None in the fields from here on.
     windows: str | None = None  # where its arrays lie, if in symmetric windows
@@ -46,7 +48,7 @@ class OpInfo(NamedTuple):
     row_length: int | None = None  # of all_reduce_rms_norm
 
     def __str__(self) -> str:
-        if self.graph:
+        if self.operation == "replay":
             return f"replay of graph {self.graph} ({self.count} {'call' if self.count == 1 else 'calls'})"
         words = [self.operation]
         if self.dtype:
@@ -67,6 +69,8 @@ class OpInfo(NamedTuple):
             words.append(f"with {self.windows}")
         if self.algorithm:
             words.append(f"by {self.algorithm}")
+        if self.graph:
+            words.append(f"in graph {self.graph}")
         return " ".join(words)
 
     def signature(self, strict: bool = True) -> tuple[Any, ...]:
@@ -118,12 +122,12 @@ def replay_of(calls: Sequence[OpInfo]) -> list[OpInfo]:
     for call in calls:
         by_track[call.track].append(call)
     return [
-        OpInfo("replay", len(own), peer=own[0].peer, graph=_checksum(own), track=track)
+        OpInfo("replay", len(own), peer=own[0].peer, graph=checksum(own), track=track)
         for track, own in by_track.items()
     ]
 
 
-def _checksum(calls: list[OpInfo]) -> str:
+def checksum(calls: list[OpInfo]) -> str:
     # A send and its recv have only their size in common.
     signatures = [call.signature(strict=False) if call.peer is None else call.nbytes for call in calls]
     return f"{zlib.crc32(repr(signatures).encode()):08x}"
@@ -131,6 +135,14 @@ def _checksum(calls: list[OpInfo]) -> str:
 
 Entry = tuple[OpInfo, int, int, float]  # a call, its number among all of this rank's, its turn, and the time
 Turns = dict[str, int]  # how many calls each track has had
+
+
+class Replayed(NamedTuple):
+    """What the replays of plain graphs add to a report."""
+
+    turns: Turns
+    calls: list[tuple[OpInfo, int]]  # those that a replay under way has begun, each with its turn
+    quiet: float  # seconds since one was last seen to move
 
 
 class FlightRecorder:
@@ -170,25 +182,30 @@ class FlightRecorder:
             turns[COLLECTIVES] += 1
         return turns
 
-    def report(self, activity: str) -> dict[str, Any]:
+    def report(self, activity: str, replayed: Replayed | None = None) -> dict[str, Any]:
         """The JSON of a `RankReport`. Its "kinds" are the distinct calls, and its "calls" are (index there, turn)."""
         pending = self.pending
         entries = list(self.entries)
         turns = self.turns()
+        calls = [(call, turn) for call, _, turn, _ in entries]
+        quiet = time.time() - entries[-1][3] if entries else 0
+        if replayed and replayed.turns:
+            turns |= replayed.turns
+            calls += replayed.calls
+            quiet = min(quiet, replayed.quiet)
         kinds: dict[OpInfo, int] = {}
         newest_first = []
         if pending:
             kinds[pending] = 0
             newest_first.append((0, turns[COLLECTIVES] - 1))
         room = _MAX_SIZES_IN_A_REPORT
-        for call, _, turn, _ in reversed(entries):
+        for call, turn in reversed(calls):
             if call not in kinds:
                 room -= len(call.sizes or ())
                 if room < 0:
                     break
                 kinds[call] = len(kinds)
             newest_first.append((kinds[call], turn))
-        quiet = time.time() - entries[-1][3] if entries else 0
         distinct = [call.as_list() for call in kinds]
         return {"activity": activity, "turns": turns, "kinds": distinct, "calls": newest_first[::-1], "quiet": quiet}
 

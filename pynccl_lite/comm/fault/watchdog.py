@@ -3,6 +3,7 @@
 A span is a run of calls on one stream, between two CUDA events. Its clock runs from when the stream reaches the first
 event until it reaches the second. After each of the watchdog's looks, some calls get a span each. Later ones join their
 stream's last span, which costs them only the recording of its end event again.
+A call that a plain graph captures gets a marker instead. Its clock runs whenever a replay stands at that marker.
 
 The program's own threads record the events, since only they know that a stream is not about to be captured. From the
 watchdog's thread, an event could invalidate a capture, and time out a healthy job.
@@ -10,18 +11,20 @@ watchdog's thread, an event could invalidate a capture, and time out a healthy j
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ... import timing
 from ...cluster.deadline import spell_seconds
 from ...cuda import PER_THREAD_STREAM, Gpu
 from ...errors import CollectiveTimeoutError, Error
+from . import markers
 from .activity import Span
-from .flight_recorder import Turns
+from .flight_recorder import OpInfo, Turns
 from .handler import FaultHandler
 
 RecordEvent = Callable[[], int]  # records an event on a stream, and returns CUDA's result
+JoinSpan = Callable[[], RecordEvent | None]  # how to record a shared span's end, unless its stream is being captured
 
 no_event: RecordEvent = int  # the quickest function that returns 0
 
@@ -44,7 +47,8 @@ class Watchdog:
         # its calls, which matters more the shorter the timeout.
         self._own_spans_per_tick = int(500 / max(self._timeout, 0.5))
         self._own_spans_left = self._own_spans_per_tick
-        self.joinable: dict[int, RecordEvent] = {}  # by stream: how to record the end of the span that calls may join
+        self.joinable: dict[int, JoinSpan] = {}  # by stream
+        self._in_own_capture = False
         self._spare_events: list[tuple[int, int]] = []
         self._last_progress = 0.0  # when a span last ended
         self._look_lock = threading.Lock()
@@ -60,13 +64,12 @@ class Watchdog:
 
     # For the program's threads
 
-    def open_span(self, stream: int, keep_alive: object, shareable: bool) -> RecordEvent:
-        """Open a span for the flight recorder's last call, about to be launched. Returns how to record its end."""
+    def open_span(self, calls: Sequence[OpInfo], stream: int, keep_alive: object, shareable: bool) -> RecordEvent:
+        """Open a span for the flight recorder's last calls, about to be launched. Returns how to record its end."""
         gpu = self._gpu
         events, shared, record_end = None, False, no_event
-        if gpu.capturing_now(stream):
-            self._activity.has_unseen_graph = True
-        else:
+        capturing = gpu.capturing_now(stream)
+        if not capturing:
             events = self._spare_events.pop() if self._spare_events else self._new_events()
             record_start = gpu.recorder(events[0], stream)
             if record_start():
@@ -75,9 +78,20 @@ class Watchdog:
             self._own_spans_left -= 1
             shared = self._own_spans_left < 0 and shareable and stream != PER_THREAD_STREAM
             if shared:
-                self.joinable[stream] = record_end  # before the span is listed: see `_look`
+                self.joinable[stream] = gpu.unless_capturing(stream, record_end)  # before it is listed: see `_look`
         self._spans[Span(self._entries[-1], stream, keep_alive, events, shared, time.monotonic(), self._earlier)] = None
+        if capturing and not self._in_own_capture:
+            return self._mark(calls, stream)
         return record_end
+
+    def _mark(self, calls: Sequence[OpInfo], stream: int) -> RecordEvent:
+        self._activity.has_plain_graph = True
+        if not calls or self._faults.identity.world_size == 1:
+            return no_event
+        chain, replays = markers.chain_of(self._gpu, stream), self._activity.replays
+        replays.add(chain)
+        chain.add_calls(replays, calls)
+        return chain.move_end
 
     def retry(self, record_end: RecordEvent) -> None:
         """After recording a span's end has returned an error."""
@@ -89,20 +103,12 @@ class Watchdog:
 
     @contextmanager
     def watched_capture(self) -> Iterator[None]:
-        """Around `pl.capture`, whose graph is not an unseen one: each of its replays gets a span."""
-        before = self._activity.has_unseen_graph
+        """Around `pl.capture`, whose graph needs no markers: each of its replays gets a span."""
+        self._in_own_capture = True
         try:
             yield
         finally:
-            self._activity.has_unseen_graph = before
-
-    def stream_timeout(self) -> float:
-        """Seconds to wait for a stream. While every call is timed here, a long wait can only be for other work."""
-        with self._look_lock, self._gpu.entered():
-            for span in list(self._spans):
-                if span.shared and not self._gpu.capturing(span.stream):
-                    self._note_if_captured(span)
-        return self._timeout if self._activity.has_unseen_graph else self._timeout * timing.QUEUED_TIMEOUTS
+            self._in_own_capture = False
 
     def end_all_spans(self) -> None:
         """All calls are known to have finished, and their streams may now be destroyed."""
@@ -126,6 +132,7 @@ class Watchdog:
 
     def free(self) -> None:
         self.end_all_spans()
+        self._activity.replays.clear()
         with self._gpu.entered():
             while self._spare_events:
                 for event in self._spare_events.pop():
@@ -166,25 +173,10 @@ class Watchdog:
             for span in spans:
                 if not span.sealed:
                     continue
-                if span.shared and gpu.capturing(span.stream):
-                    # A captured call may have joined it, and to ask about that event would spoil the capture.
-                    span.running_since = None
-                    span.opened_at = now
-                elif span.events is None or gpu.reached(span.events[1]):
-                    self._note_if_captured(span)
+                if span.events is None or gpu.reached(span.events[1]):
                     self._end(span)
                 elif not gpu.reached(span.events[0]):
                     span.running_since = None
-
-    def _note_if_captured(self, span: Span) -> None:
-        """A call that joins a span does not ask whether it is being captured. The span's end event shows it later."""
-        if (
-            span.shared
-            and span.events
-            and not self._activity.has_unseen_graph
-            and self._gpu.was_captured(span.events[1])
-        ):
-            self._activity.has_unseen_graph = True
 
     def _end(self, span: Span) -> None:
         del self._spans[span]
@@ -207,6 +199,9 @@ class Watchdog:
                 return
 
     def _first_overdue(self) -> str | None:
+        for replay in self._activity.replays.running()[:1]:
+            if time.monotonic() - replay.since > self._timeout:
+                return f"{replay}, or the work after it, did not finish within {spell_seconds(self._timeout)}"
         queue_limit = timing.QUEUED_TIMEOUTS * self._timeout
         for span in list(self._spans):
             now = time.monotonic()

@@ -5,7 +5,7 @@ addresses, which allocators hand out again and again, that becomes a `BoundOp`.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ class Launchable:
     # Its arrays are of one library that we know, so that library's current stream is all there is to think about.
     # Nor can that stream be destroyed unseen, so later calls may join this one's watchdog span.
     simple: bool
+    calls: Sequence[OpInfo]  # that it makes
 
 
 @dataclass(slots=True)
@@ -135,6 +136,7 @@ class OpCache:
             copy = replace(
                 op,
                 plan=op.plan._replace(info=info),
+                calls=[info],
                 record=op.record and map(self._record, itertools.repeat([info])),
                 windows=windows,
                 connections=connections,
@@ -172,6 +174,7 @@ def _compile(backend: Backend, recipe: Recipe) -> CompiledOp:
     recorder = backend.faults.recorder
     return CompiledOp(
         name=planner.__name__,
+        calls=[plan.info],
         recipe=recipe,
         plan=plan,
         bind=backend.compile(plan.steps),

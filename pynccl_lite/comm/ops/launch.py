@@ -25,7 +25,7 @@ from ...errors import NcclError
 from ...nccl import Result
 from ..backends.base import Backend, Enqueue
 from ..fault.flight_recorder import COLLECTIVES, OpInfo
-from ..fault.watchdog import RecordEvent, no_event
+from ..fault.watchdog import JoinSpan, RecordEvent, no_event
 from ..lifecycle import RUNNING
 from .cache import CompiledOp, Launchable
 from .windows import Forecast
@@ -54,7 +54,7 @@ class Launcher:
         self._lifecycle = backend.faults.lifecycle
         self._activity = backend.faults.activity
         # The host backend has one "stream", 0, and nothing to time.
-        self._joinable: dict[int, RecordEvent] = backend.watchdog.joinable if backend.watchdog else {0: no_event}
+        self._joinable: dict[int, JoinSpan] = backend.watchdog.joinable if backend.watchdog else {0: lambda: no_event}
         self._forecast = Forecast()
         self.annotates = backend.faults.options.nvtx and backend.streams is not None
 
@@ -72,7 +72,8 @@ class Launcher:
                         self.backend.check_result(code, op.name)
                 else:
                     next(op.record)
-                    record_end = self._joinable.get(stream) or self._open_span(op, stream, keep_alive)
+                    join = self._joinable.get(stream)
+                    record_end = (join and join()) or self._open_span(op, stream, keep_alive)
                     if code := enqueue():
                         self.backend.check_result(code, op.name)
                     if record_end():
@@ -121,7 +122,8 @@ class Launcher:
                             self.backend.check_result(code, op.name)
                     else:
                         next(record)
-                        record_end = joinable.get(stream) or self._open_span(op, stream, keep_alive)
+                        join = joinable.get(stream)
+                        record_end = (join and join()) or self._open_span(op, stream, keep_alive)
                         if code := enqueue():
                             self.backend.check_result(code, op.name)
                         if record_end():
@@ -148,10 +150,11 @@ class Launcher:
         if self.annotates:
             enqueue = functools.partial(self._in_nvtx_range, op_name, enqueue)
         if not streams:  # nothing to record or to time
-            return functools.partial(self.launch, Launchable(op_name, None, False), enqueue, 0, None)
+            return functools.partial(self.launch, Launchable(op_name, None, False, ()), enqueue, 0, None)
         record = self._record_once(calls) if self.faults.recorder else None
+        outermost = list(streams)[-1]
         for stream, use in streams.items():
-            op = Launchable(op_name, record, use.simple)
+            op = Launchable(op_name, record, use.simple, calls if stream == outermost else ())
             enqueue = functools.partial(self.launch, op, enqueue, stream, use.keep_alive)
         return enqueue
 
@@ -172,7 +175,7 @@ class Launcher:
     def _open_span(self, op: Launchable, stream: int, keep_alive: object) -> RecordEvent:
         watchdog, streams = self.backend.watchdog, self.backend.streams
         assert watchdog and streams
-        return watchdog.open_span(stream, (keep_alive, streams.current_stream_owner()), shareable=op.simple)
+        return watchdog.open_span(op.calls, stream, (keep_alive, streams.current_stream_owner()), shareable=op.simple)
 
     def _retry(self, record_end: RecordEvent) -> None:
         assert self.backend.watchdog

@@ -135,22 +135,10 @@ def test_kernels_are_stopped_only_after_the_failure_is_in_the_log(fake):
     until(lambda: "CommAbort" in names(fake.calls()))
 
 
-@pytest.mark.parametrize("captured", [None, "ours", "plain", "plain, in a span"])
-def test_wait_for_other_work_is_long_unless_that_may_be_an_unseen_replay(fake, captured):
-    comm, x = fake.comm(timeout=0.15), Array(X, (4,))
-    if captured == "ours":
-        with pl.capture(comm):
-            comm.all_reduce(x)
-    elif captured:
-        with Stream(STREAM):
-            if "span" in captured:
-                comm._core.backend.watchdog._own_spans_per_tick = comm._core.backend.watchdog._own_spans_left = 0
-                comm.all_reduce(x)
-            comm._core.backend.gpu.begin_capture(STREAM)
-            comm.all_reduce(x)
-            comm._core.backend.gpu.end_capture(STREAM)
+@pytest.mark.parametrize(("watch", "seconds"), [(True, 1.5), (False, 0.15)])
+def test_wait_for_other_work_is_long_unless_that_may_be_an_unwatched_call(fake, watch, seconds):
+    comm = fake.comm(timeout=0.15, watch=watch)
     fake.set(FAKE_BUSY=1)
-    seconds = 1.5 if captured in (None, "ours") else 0.15
     with ends_with(pl.CollectiveTimeoutError, seconds + 1, match=f"streams did not finish within {seconds} s"):
         comm.synchronize()
 
@@ -217,7 +205,7 @@ def test_init_or_split_that_fails_or_stalls_is_aborted(fake):
     assert ending() == ["CommSplit", "CommAbort", "CommAbort", "Returned"]
 
 
-def test_event_that_a_capture_took_over_is_not_asked_about(fake):
+def test_captured_call_joins_no_span_whose_event_is_asked_about(fake):
     comm, x, stream = fake.comm(), Array(X, (4,)), Stream(STREAM)
     gpu, comm._core.backend.watchdog._own_spans_per_tick = comm._core.backend.gpu, 0
     comm.all_reduce(x)

@@ -56,6 +56,9 @@ class Team:
 
     # Failing
 
+    def has_failed(self) -> bool:
+        return bool(self._status.failure != Failure.NONE)
+
     def failure(self) -> Error | None:
         """Why a kernel has given up, if one has. Any thread may ask, and it makes no call to CUDA."""
         status = self._status

@@ -10,7 +10,7 @@ from typing import Any
 from .... import timing
 from ....cluster.deadline import Deadline
 from ....cuda import Gpu
-from ....errors import ArgumentError, CollectiveTimeoutError, Error
+from ....errors import ArgumentError, CollectiveTimeoutError, Error, PeerLostError
 from ....nccl import Config, Library, RedOp, Result, UniqueId, abi
 from ....nccl.settings import settings, switch
 from ...arrays.streams import StreamTracker, current_streams, torch_with_cuda
@@ -63,6 +63,7 @@ class NcclBackend(Backend):
         self._sharing = sharing
         self._function: Callable[[str], Callable[..., int]] = functools.cache(self.library.bare)
         self._staging: list[tuple[int, int]] = []  # for `run_on_bytes`: size and address, the largest last
+        faults.activity.replays.kernel_has_failed = self._own_kernel_has_failed
         self.watchdog = Watchdog(self.gpu, faults, self._poll_from_watchdog) if faults.recorder else None
         self.teardown = Teardown(
             handle, faults, self.watchdog, self.registrations, lambda: self.team, sharing, self._free_resources
@@ -308,10 +309,16 @@ class NcclBackend(Backend):
         if self.watchdog:
             self.watchdog.end_all_spans()
 
-    def _poll_own_kernels(self) -> None:
+    def _own_kernel_has_failed(self) -> bool:
         # One that fails while they are being tested leaves the communicator as it was.
-        if self.team and self.low_latency_bytes is not None and (failure := self.team.failure()):
+        return bool((team := self.team) and self.low_latency_bytes is not None and team.has_failed())
+
+    def _poll_own_kernels(self) -> None:
+        if (team := self.team) and self._own_kernel_has_failed() and (failure := team.failure()):
             self.faults.lifecycle.note_results_lost()
+            has_waited = isinstance(failure, (CollectiveTimeoutError, PeerLostError))  # or no look has seen where
+            if has_waited and (running := self.faults.activity.replays.running()):
+                failure.args = (f"in a replay of {running[0].graph()}, {failure}",)
             raise failure
 
     def _poll_from_watchdog(self) -> None:
