@@ -84,7 +84,8 @@ def folders_of_our_own(tmp_path_factory):
 def pools():
     made = {
         "cpu": Pool(4, device="cpu"),
-        "cuda": Pool(4, device="cuda", share_gpu=cuda.device_count() < 4),
+        # Each of NCCL's channels takes GPU memory, and pytest may run several pools at once.
+        "cuda": Pool(4, device="cuda", share_gpu=cuda.device_count() < 4, max_ctas=4),
         "fake": Pool(1, device="cpu"),
     }
     yield made

@@ -53,6 +53,7 @@ class Pool:
         while self.thread.is_alive() and not all(pipe.poll(0.05) for pipe in self.pipes):
             pass
         if self.error:
+            self.thread = None
             pytest.exit(f"the ranks did not start: {self.error}\n{self.error.__cause__}", 1)
         self.pids = [pipe.recv() for pipe in self.pipes]
 
