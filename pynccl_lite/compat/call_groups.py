@@ -5,8 +5,9 @@ never run. So an error ends the group.
 """
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 from ..comm import Communicator, internal
 from ..errors import ArgumentError
@@ -22,18 +23,23 @@ def grouped(communicators: Iterable[Communicator]) -> Iterator[None]:
 
 
 class ThreadGroup(threading.local):
-    """The calling thread's group. Groups nest, and the end of the outermost launches their calls."""
+    """The calling thread's group. Groups nest, and the end of the outermost launches their calls.
+
+    The communicators are in a `group()` only during a drop-in's call, so nothing can leave one of them in it.
+    """
 
     def __init__(self) -> None:
-        self.queue: internal.CallQueue | None = None  # while it is open, and after an error until the next call
+        self.queue: list[Any] | None = None  # its calls: while it is open, and after an error until the next call
+        self._members: set[Communicator] = set()  # those of the drop-ins that have started it or called in it
         self._depth = 0
         self._owed_ends = 0  # the depth at which an error ended it. A caller may still unwind that.
         self._dropped = 0  # calls that it had queued by then
 
-    def start(self) -> None:
+    def start(self, communicators: Iterable[Communicator]) -> None:
         if not self._depth:
             self._drop_queue()
-            self.queue = internal.CallQueue()
+            self.queue = []
+        self._members.update(communicators)
         self._depth += 1
 
     def end(self) -> None:
@@ -56,32 +62,59 @@ class ThreadGroup(threading.local):
 
     def interrupt(self) -> None:
         """End an open group early. Its calls are made only if `end` comes before any other call."""
-        if self._depth and self.queue is not None:
-            self.queue.close()
+        if self._depth:
             self._owed_ends, self._depth, self._dropped = self._depth, 0, 0
+            self._members.clear()
+
+    def leave(self, communicators: Iterable[Communicator]) -> None:
+        """These are about to be freed. That interrupts the group if they have a part in it."""
+        if not self._members.isdisjoint(communicators):
+            self.interrupt()
+
+    def require_none(self, op_name: str) -> None:
+        """For a call that must not overtake queued ones."""
+        if self._depth:
+            self.interrupt()
+            raise ArgumentError(f"{op_name}: this thread has a group open, expected group_end first")
+        self._drop_queue()
 
     @contextmanager
-    def around_call(self, communicators: Iterable[Communicator]) -> Iterator[None]:
-        """Queue the block's calls on these communicators, if the group is open."""
-        if not self._depth:
-            self._drop_queue()
-            yield
-            return
+    def ended_by_errors(self) -> Iterator[None]:
+        """Around a call that is made at once, even in a group."""
         try:
-            with grouped(communicators):
-                yield
+            yield
         except BaseException:
             self.interrupt()
             raise
 
+    @contextmanager
+    def around_call(self, communicators: Sequence[Communicator]) -> Iterator[None]:
+        """Queue the block's calls on these communicators, if the group is open. After an error, queue none of them."""
+        if not self._depth or self.queue is None:
+            self._drop_queue()
+            yield
+            return
+        self._members.update(communicators)
+        queue, first_own = self.queue, len(self.queue)
+        try:
+            with closing(internal.CallQueue()) as own, grouped(communicators):
+                yield
+        except BaseException:
+            del queue[first_own:]  # one drop-in's call may consist of others
+            self.interrupt()
+            raise
+        queue += own.calls
+
     def _launch_queue(self) -> None:
-        queue, self.queue = self.queue, None
-        assert queue is not None
-        queue.launch()
+        calls, self.queue = self.queue or [], None
+        self._members.clear()
+        launched = internal.CallQueue()
+        launched.calls += calls
+        launched.launch()
 
     def _drop_queue(self) -> None:
         if self.queue is not None:
-            self._dropped = len(self.queue.calls)
+            self._dropped = len(self.queue)
             self.queue = None
 
 

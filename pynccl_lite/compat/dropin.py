@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 from ..comm import Communicator, internal
 from ..comm.arrays.device import HOST, choose_device, device_at, spell_device
 from ..comm.options import OnFailure, checked_options
-from ..errors import DisabledError, Error
+from ..errors import DisabledError, Error, RankError
 from ..nccl.abi import UNIQUE_ID_BYTES
 from ..timing import DEFAULT_TIMEOUT
 from .bootstrap import BootstrapGroup, join_by_id, join_on_the_host
@@ -73,6 +73,24 @@ def data_call(
             return method(self, *args, **kwargs)
 
     return call
+
+
+def _destroy(communicators: list[Communicator]) -> None:
+    """A failure on the way is logged, and not raised."""
+    thread_group.leave(communicators)
+    for communicator in communicators:
+        with suppress(Error):
+            communicator.synchronize(_DESTROY_SECONDS)
+        if internal.is_running(communicator):  # close() waits for peers that have not made their side of a call
+            internal.set_timeout(communicator, _DESTROY_SECONDS)
+        with suppress(RankError):
+            communicator.close()
+
+
+def _abort(communicators: list[Communicator]) -> None:
+    thread_group.leave(communicators)
+    for communicator in communicators:
+        communicator.abort()
 
 
 class DropIn:
@@ -185,8 +203,23 @@ class DropIn:
         self.disabled = not self._starts_enabled
         if nccl := internal.nccl_info(communicator):
             self.comm = ncclComm_t(nccl.comm.value)
-        else:  # SGLang tells communicators apart by this address. NCCL would refuse it, for lack of its magic number.
+        else:  # SGLang tells communicators apart by this address
             self.comm = ctypes.cast(ctypes.create_string_buffer(64), ncclComm_t)
+        if self.nccl:
+            self._intercept("ncclCommDestroy", _destroy)
+            self._intercept("ncclCommAbort", _abort)
+
+    def _intercept(self, name: str, end: Callable[[list[Communicator]], None]) -> None:
+        """SGLang frees `comm` through `nccl`. Our threads still use it, so that has to be done our way."""
+        function, own, communicators = getattr(self.nccl, name), self.comm, self._communicators
+
+        def free(comm: Any) -> None:
+            if getattr(comm, "value", comm) == own.value:
+                end(communicators)
+            else:
+                function(comm)
+
+        setattr(self.nccl, name, free)
 
     def _set_unavailable(self, reason: str) -> None:
         self.communicator = UnavailableCommunicator(reason)  # type: ignore[assignment]
@@ -212,6 +245,7 @@ class DropIn:
     def _change_enabled(self, enable: bool | None) -> Iterator[None]:
         """Enable or disable it for a block. None enables it if it is available."""
         if enable and (reason := self._why_unavailable()):
+            thread_group.interrupt()
             raise UnavailableError(f"change_state: cannot enable an unavailable communicator: {reason}")
         if enable is None:
             enable = self.available
@@ -239,14 +273,13 @@ class DropIn:
             ArgumentError: This is inside a group or a capture.
             CollectiveTimeoutError: They did not finish in time.
         """
+        thread_group.require_none("synchronize")
         for communicator in self._communicators:
             communicator.synchronize(timeout)
 
     def abort(self) -> None:
         """Free the communicator without waiting, from any thread. It fails on the other ranks. Later calls raise."""
-        thread_group.interrupt()
-        for communicator in self._communicators:
-            communicator.abort()
+        _abort(self._communicators)
 
     def history(self) -> list[dict[str, Any]]:
         """Tell what this rank has called. It also works after a failure, and after the end.
@@ -254,7 +287,7 @@ class DropIn:
         Returns:
             The last 2,000 calls, oldest first, with the keys that docs/failures.md lists.
         """
-        return self._communicators[0].history() if self._communicators else []
+        return self._on_record().history() if self._communicators else []
 
     def save_history(self, folder: str | os.PathLike[str] | None = None) -> Path:
         """Write the history and the failure to a new JSON file, which `pynccl-lite explain` reads.
@@ -269,8 +302,12 @@ class DropIn:
             DisabledError: It was never available.
             Error: The file cannot be written.
         """
-        communicator = self._communicators[0] if self._communicators else self.communicator
-        return communicator.save_history(folder)
+        return self._on_record().save_history(folder)
+
+    def _on_record(self) -> Communicator:
+        """vLLM's bound streams have a communicator each. One that has failed matters most, and else the first."""
+        failed = [each for each in self._communicators if each.failure is not None]
+        return (failed or self._communicators or [self.communicator])[0]
 
     def __repr__(self) -> str:
         state = "disabled" if self.disabled else "enabled"
@@ -284,7 +321,7 @@ class ExtendedDropIn(DropIn):
 
     def group_start(self) -> None:
         """Queue this thread's calls on all drop-ins until `group_end`. A call that raises ends the group."""
-        thread_group.start()
+        thread_group.start(self._communicators)
 
     def group_end(self) -> None:
         """Close this thread's innermost group. The end of the outermost launches the calls.
@@ -296,11 +333,7 @@ class ExtendedDropIn(DropIn):
 
     def destroy(self) -> None:
         """Give enqueued calls a few seconds, then free the communicator whether or not they have finished."""
-        thread_group.interrupt()
-        for communicator in self._communicators:
-            with suppress(Error):  # the failure is logged, and close() then aborts
-                communicator.synchronize(_DESTROY_SECONDS)
-            communicator.close()
+        _destroy(self._communicators)
         self._set_unavailable("it was destroyed")
 
     # A window is in the caller's own memory, and is often made in a capture. `Communicator.register` allows neither.
@@ -318,7 +351,7 @@ class ExtendedDropIn(DropIn):
             ArgumentError: The tensor is not dense or is on another device, or NCCL is older than 2.27.3.
             DisabledError: The communicator is unavailable.
         """
-        with thread_group.around_call([]):
+        with thread_group.ended_by_errors():
             address, nbytes = internal.memory_range(self.communicator, "tensor", in_memory_order(tensor))
             return internal.register_window(self.communicator, "register_comm_window", tensor, address, nbytes)
 
@@ -336,7 +369,7 @@ class ExtendedDropIn(DropIn):
             ArgumentError: NCCL is older than 2.27.3.
             DisabledError: The communicator is unavailable.
         """
-        with thread_group.around_call([]):
+        with thread_group.ended_by_errors():
             return internal.register_window(self.communicator, "register_comm_window", None, ptr, size)
 
     def deregister_comm_window(self, window: object) -> None:
@@ -349,5 +382,5 @@ class ExtendedDropIn(DropIn):
             ArgumentError: It is not a window of this communicator.
             DisabledError: The communicator is unavailable.
         """
-        with thread_group.around_call([]):
+        with thread_group.ended_by_errors():
             internal.deregister_window(self.communicator, "deregister_comm_window", window)

@@ -8,16 +8,20 @@ def in_memory_order(x: Tensor) -> Tensor:
 
     Anything else comes back as it is, for the communicator to take or to refuse.
     """
-    if not isinstance(x, Tensor) or x.is_contiguous():
+    try:
+        return x if not isinstance(x, Tensor) or x.is_contiguous() else _permuted_like(x, x)
+    except RuntimeError:  # a sparse or nested tensor has no strides
         return x
-    return _permuted_like(x, x)
 
 
 def both_in_memory_order(x: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     """The same for an input and its output, whose elements pair up only if they lie in the same order."""
-    if not (isinstance(x, Tensor) and isinstance(out, Tensor)) or x.is_contiguous() or x.shape != out.shape:
+    try:
+        if not (isinstance(x, Tensor) and isinstance(out, Tensor)) or x.is_contiguous() or x.shape != out.shape:
+            return x, out
+        views = _permuted_like(x, x), _permuted_like(out, x)
+    except RuntimeError:
         return x, out
-    views = _permuted_like(x, x), _permuted_like(out, x)
     return (x, out) if views[1] is out else views
 
 

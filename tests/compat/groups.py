@@ -1,6 +1,7 @@
 """Process groups for the drop-ins, made without torch.distributed."""
 
 import pickle
+import queue
 import types
 
 
@@ -24,3 +25,20 @@ def fake_group(rank=0, world_size=2, answer=None):
         return obj if answer is None else answer
 
     return types.SimpleNamespace(rank=rank, world_size=world_size, sent=sent, broadcast_obj=broadcast_obj)
+
+
+def thread_groups(size):
+    """A group for each rank, where ranks are threads. Each lists in `sent` what its rank has given to broadcasts."""
+    inboxes = [queue.SimpleQueue() for _ in range(size)]
+
+    def group_of(rank):
+        def broadcast_obj(obj, src):
+            sent.append(obj)
+            for inbox in inboxes if rank == src else ():
+                inbox.put(obj)
+            return inboxes[rank].get(timeout=20)
+
+        sent = []
+        return types.SimpleNamespace(rank=rank, world_size=size, sent=sent, broadcast_obj=broadcast_obj)
+
+    return [group_of(rank) for rank in range(size)]

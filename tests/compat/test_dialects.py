@@ -1,6 +1,5 @@
 """The data calls of the drop-in classes, and what the three have in common."""
 
-import contextlib
 import ctypes
 import types
 import warnings
@@ -11,20 +10,10 @@ from torch.distributed import ReduceOp, irecv, isend
 
 import pynccl_lite as pl
 from pynccl_lite.comm import internal
-from pynccl_lite.compat import aphrodite, sglang, vllm
 
 from ..jobs import ends_with, needs_nccl, short_timeout
-from .groups import StatelessGroup, fake_group
-
-DIALECTS = {"aphrodite": aphrodite, "vllm": vllm, "sglang": sglang}
-IN_EACH_DIALECT = pytest.mark.parametrize("dialect", DIALECTS)
-
-
-@contextlib.contextmanager
-def drop_in(comm, dialect, **options):
-    made = DIALECTS[dialect].PyNcclCommunicator(StatelessGroup(comm), device=comm.device, **options)
-    with made.communicator:
-        yield made
+from .drop_ins import DIALECTS, IN_EACH_DIALECT, drop_in
+from .groups import fake_group
 
 
 def values(comm, rows, columns):

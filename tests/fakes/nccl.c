@@ -1,11 +1,13 @@
 /* A libnccl that records its arguments and moves nothing. The compiler holds it to the real header. */
 #include <nccl.h>
+#include <netinet/in.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include "record.h"
 
 #define FIRST_HANDLE 0x7abc00000000ul
-static volatile struct { int rank, size, aborted; } comms[4096];
+static volatile struct { int rank, size, aborted, warm; } comms[4096];
 static int made, polls;
 
 static ncclComm_t new_comm(int rank, int size) {
@@ -28,8 +30,29 @@ ncclResult_t ncclGetVersion(int *version) { *version = setting("FAKE_VERSION", V
 const char *ncclGetErrorString(ncclResult_t result) { return "the meaning of the code"; }
 const char *ncclGetLastError(ncclComm_t comm) { return "the last warning"; }
 
+/* With FAKE_THREADS set, ranks are threads of this process, and a communicator's first all-reduce sums one float. */
+static void warm_up(const float *x, float *out, ncclComm_t comm) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static volatile int arrived, rounds;
+  static volatile float sum, result;
+  int index = N(comm) - FIRST_HANDLE;
+  if (!setting("FAKE_THREADS", 0) || comms[index].warm++) return;
+  pthread_mutex_lock(&lock);
+  int round = rounds;
+  sum += *x;
+  if (++arrived == comms[index].size) result = sum, sum = arrived = 0, rounds++;
+  pthread_mutex_unlock(&lock);
+  while (round == rounds && !comms[index].aborted) usleep(1000);
+  *out = result;
+}
+
+/* With FAKE_ID_FAMILY set to 4 or 6, it holds a loopback address, where NCCL's has that of its bootstrap. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  struct sockaddr_in four = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
   for (int i = 0; i < 128; i++) id->internal[i] = (char)(i * 2);
+  if (setting("FAKE_ID_FAMILY", 0) == 4) memcpy(id->internal + 8, &four, sizeof four);
+  if (setting("FAKE_ID_FAMILY", 0) == 6) memcpy(id->internal + 8, &six, sizeof six);
   return 0;
 }
 
@@ -105,7 +128,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
 #define WITH(one) return RECORD("%lu %lu %zu %d %d %lu %lu", N(x), N(out), count, type, one, N(comm), N(stream))
 #define TO_PEER stall("FAKE_STALL", comm); return RECORD("%lu %zu %d %d %lu %lu", N(x), count, type, peer, N(comm), N(stream))
 
-ncclResult_t ncclAllReduce(DATA, ncclRedOp_t op, WHERE) { stall("FAKE_STALL", comm); WITH(op); }
+ncclResult_t ncclAllReduce(DATA, ncclRedOp_t op, WHERE) { stall("FAKE_STALL", comm); warm_up(x, out, comm); WITH(op); }
 ncclResult_t ncclReduceScatter(DATA, ncclRedOp_t op, WHERE) { WITH(op); }
 ncclResult_t ncclBroadcast(DATA, int root, WHERE) { WITH(root); }
 ncclResult_t ncclAllGather(DATA, WHERE) { WITH_NONE; }
