@@ -225,7 +225,7 @@ DISTRIBUTED_RULES = (
             LogPattern("Timed out waiting ", r"\d{1,12}ms for (send|recv) operation"),
             LogPattern("RendezvousTimeoutError", r"(?!\()"),
             LogPattern("CollectiveTimeoutError: "),
-            LogPattern(" never arrived at ", "(collective|rank) (?![^\n]{0,300}closed its communicator)"),
+            LogPattern(" never arrived at ", "(collective|rank|replayed) (?![^\n]{0,300}closed its communicator)"),
             LogPattern("did not answer: not known to be dead"),
             LogPattern("every rank is alive and made the same calls"),
             LogPattern("rendezvous: ", rf"(no )?ranks? \d[^\n]{{0,200}} within {_SECONDS}"),

@@ -110,7 +110,7 @@ class Chain:
 
     def add_calls(self, owner: object, calls: Sequence[OpInfo]) -> None:
         """Before they are captured. `move_end` follows."""
-        follows_own = self.calls and self.calls[-1][0] is owner
+        follows_own = bool(self.calls) and self.calls[-1][0] is owner
         self.calls += [(owner, call) for call in calls]
         if follows_own and all(call.algorithm == "low_latency" for call in calls):
             return  # these have a clock inside, and a marker would cost half as much as they do

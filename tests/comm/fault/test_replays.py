@@ -1,16 +1,22 @@
 """Watching the replays of plain graphs, with a stand-in for CUDA that runs their markers."""
 
+import functools
 import gc
 import math
+import re
 import time
 
+import numpy as np
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.comm.backends.low_latency import abi
 from pynccl_lite.comm.fault import markers
 
 from ...fakes import Array, Stream
+from ...fakes.emulation import Emulated, emulated_ranks
 from ...jobs import ends_with, meet_as_threads, until
+from ...programs import python
 
 STREAM = 77
 
@@ -137,7 +143,7 @@ def ranks_with_graphs(fake, size, timeout=0.5):
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
-def test_rank_that_leaves_out_a_replay_is_named_on_all(fake, culprit):
+def test_rank_that_leaves_out_a_replay_is_named_on_all(fake, culprit, tmp_path):
     comms, graphs = ranks_with_graphs(fake, 3)
     for rank in {0, 1, 2} - {culprit}:
         graphs[rank].replay(stops_at_marker=1)
@@ -147,6 +153,8 @@ def test_rank_that_leaves_out_a_replay_is_named_on_all(fake, culprit):
             comm.failure
         )
         assert "alive but elsewhere" in str(comm.failure)
+    (log := tmp_path / "server.log").write_text(f"CollectiveTimeoutError: {comms[1].failure}")
+    assert f"rank {culprit} never arrived" in python("-m", "pynccl_lite", "explain", log).stdout
 
 
 def test_rank_that_is_stuck_between_calls_is_named_though_it_times_out_first(fake):
@@ -200,11 +208,30 @@ def test_replayed_receive_names_the_sender(fake):
     )
 
 
-def test_replays_that_run_on_after_a_kernel_has_given_up_do_not_count(fake):
-    comm = fake.comm()
-    graph, replays = graph_of_sums(fake, comm, 4, 5), comm._core.faults.activity.replays
-    graph.replay(stops_at_marker=1)
-    assert replays.turns() == {"replayed all": 1}
-    replays.kernel_has_failed = lambda: True
-    graph.replay()
-    assert replays.turns() == {"replayed all": 1}
+def test_low_latency_calls_share_a_marker_and_a_kernel_that_gives_up_names_the_graph(fake):
+    def step(comm, x):
+        for op in ("sum", "sum", "max", "sum"):  # NCCL takes the maximum
+            comm.all_reduce(x, op=op)
+
+    with emulated_ranks(fake, 3) as on_all:
+        on_all(pl.Communicator.enable_low_latency)
+        comms = on_all.comms
+        arrays = [Emulated(comm).put(np.ones(4, "float32")) for comm in comms]
+        graphs = []
+        for comm, x in zip(comms, arrays, strict=True):
+            fake.calls()
+            graphs.append(PlainGraph(fake, comm, functools.partial(step, comm, x)))
+            assert len(fake.calls("marker")) == 3
+        for rank in (0, 2):
+            graphs[rank].replay(stops_at_marker=1)
+            until(comms[rank]._core.faults.activity.replays.running)
+        with comms[0]._core.backend.watchdog._look_lock, comms[2]._core.backend.watchdog._look_lock:
+            for rank in (0, 2):  # their kernels give up, and they run through unequal backlogs
+                status = comms[rank]._core.backend.team._status
+                status.headers[rank], status.absent = abi.Shape(4, pl.nccl.DataType.float32, 0).packed(), 0b010
+                status.failure = abi.Failure.TIMED_OUT
+                for _ in range(5 - 2 * rank):
+                    graphs[rank].replay()
+        assert failure_of(comms[1]).ranks == [1]
+        assert re.search(r"in a replay of graph \w{8} \(capture 1\), .* nothing from rank 1", str(comms[1].failure))
+        assert "rank 1 never arrived at replayed collective 0" in str(comms[1].failure)
