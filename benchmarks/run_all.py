@@ -32,6 +32,7 @@ def commands(out, gpus):
     need_threads = {f"windows-g{n}-R{how}": (*threads, "-g", n, "-R", how) for n in (4, 8) for how in (0, 2)}
     need_threads["low-latency"] = (HERE / "low_latency.py",)
     need_threads["decode-step"] = (HERE / "decode_step.py",)
+    need_threads["watch-cost"] = (HERE / "watch_cost.py",)
     race = *ours, "bench", "--algorithm", *(("--share-gpu=threads",) if gpus == 1 else ())
     return {
         "doctor": (*ours, "doctor", "--json", out / "doctor.json"),
