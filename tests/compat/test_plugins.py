@@ -201,12 +201,11 @@ def test_ranks_may_be_further_apart_than_the_timeout_only_while_they_start(comm)
 
 
 def test_a_call_that_outlasts_its_slow_phase_on_the_gpu_is_no_failure(fake):
-    pynccl = InAnEngine(fake_group(), 0, timeout=0.2, on_failure="raise")
+    pynccl = InAnEngine(fake_group(), 0, timeout=0.05, on_failure="raise")
     fake.set(FAKE_BUSY=1)
-    peer_arrives = threading.Timer(1, fake.set, kwargs={"FAKE_BUSY": 0})
+    peer_arrives = threading.Timer(1.5, fake.set, kwargs={"FAKE_BUSY": 0})  # a call may be queued for 10 timeouts
     peer_arrives.start()
     run_patiently(pynccl.broadcast, Array(0x7100000000, (4,)), 0)
     peer_arrives.join()
-    assert pynccl.failure is None
     let_the_watchdog_look(pynccl.communicator)
     assert pynccl.failure is None
