@@ -68,8 +68,8 @@ class PyNcclCommunicator(ExtendedDropIn):
     _joined_by_id = False
     # The communicators of `bind_stream`, by cudaStream_t. Instances share this default, so it is never changed.
     _by_stream: dict[int, Communicator] = {}  # noqa: RUF012
-    # While suspended: what `communicator` and `_by_stream` were.
-    _suspended: tuple[Communicator, dict[int, Communicator]] | None = None
+    _suspended = False  # vLLM's executor for CUDA checkpoints compares this with True and False
+    _set_aside: tuple[Communicator, dict[int, Communicator]]  # while suspended: `communicator` and `_by_stream`
 
     @classmethod
     def from_unique_id_bytes(
@@ -338,7 +338,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             return
         for communicator in self._communicators:
             communicator.suspend()
-        self._suspended = (self.communicator, self._by_stream)
+        self._suspended, self._set_aside = True, (self.communicator, self._by_stream)
         self.communicator = UnavailableCommunicator("it is suspended until resume()")  # type: ignore[assignment]
         self._by_stream = {}
 
@@ -349,11 +349,11 @@ class PyNcclCommunicator(ExtendedDropIn):
             CollectiveTimeoutError: Some rank did not call it in time.
         """
         if self._suspended:
-            self.communicator, self._by_stream = self._suspended
-            self._suspended = None
+            self.communicator, self._by_stream = self._set_aside
+            self._suspended = False
             for communicator in self._communicators:
                 communicator.resume()
 
     def _set_unavailable(self, reason: str) -> None:
-        self._by_stream, self._suspended = {}, None
+        self._by_stream, self._suspended = {}, False
         super()._set_unavailable(reason)
