@@ -2,10 +2,13 @@
 
 import functools
 import os
+import sys
 from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 
 import torch
+
+from pynccl_lite.nccl import Library
 
 from .stubs import stub
 
@@ -36,12 +39,14 @@ def prepare(device):
     """Make vLLM importable, on its CUDA platform whatever the device. Call it before importing vLLM."""
     # Stubbed: the binaries that vLLM's CUDA platform and its attention layers import. They need torch's CUDA build.
     stub("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
+    sys.modules["vllm.cumem_allocator"] = None  # a binary that vLLM can do without, unless it fails to load
     for name in KERNELS:
         torch.library.define(f"_C::{name}", "() -> ()")
     for name in QUESTIONS:
         torch.library.define(f"_C::{name}", "(int capability) -> bool")
         torch.library.impl(f"_C::{name}", "default", lambda capability: False)
-    os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"  # torch's symmetric memory needs a GPU for each rank
+    if device == "cuda":  # the one for which the ranks' way of sharing the GPU was chosen
+        os.environ["VLLM_NCCL_SO_PATH"] = str(Library().path)
 
     import vllm.platforms
     from vllm.platforms import cuda
@@ -57,16 +62,21 @@ def prepare(device):
     vllm.platforms.current_platform = OnTheHost() if device == "cpu" else cuda.CudaPlatform()
 
 
+def load_plugins(device):
+    """As each of vLLM's processes does, through the entry points of the installed packages."""
+    prepare(device)
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+
+
 def start(rank, world_size, port, device, **options):
     """Load the plugins, start the groups over gloo, and return the tensor-parallel `GroupCoordinator`.
 
     `device` is "cpu" or "cuda", where all ranks share the first GPU. `options` go to `VllmConfig`, which then stays
     the current one.
     """
-    prepare(device)
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
+    load_plugins(device)
 
     import vllm.ir
     from vllm.config import DeviceConfig, ParallelConfig, VllmConfig, set_current_vllm_config
@@ -74,7 +84,7 @@ def start(rank, world_size, port, device, **options):
     from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
     if device == "cpu":
-        _keep_on_the_host()
+        keep_on_the_host()
     else:
         torch.cuda.set_device(0)
     defaults = {
@@ -90,7 +100,37 @@ def start(rank, world_size, port, device, **options):
     return parallel_state.get_tp_group()
 
 
-def _keep_on_the_host():
+def worker_with(**runner):
+    """vLLM's GPU worker, with these methods in place of a model runner."""
+    from vllm.config import get_current_vllm_config
+    from vllm.v1.worker.gpu_worker import Worker
+
+    worker = Worker.__new__(Worker)
+    worker.vllm_config = get_current_vllm_config()
+    worker.model_runner = SimpleNamespace(eplb=SimpleNamespace(suppress=nullcontext), **runner)
+    worker.profiler = None
+    worker.elastic_ep_executor = SimpleNamespace(shutdown=lambda: None)
+    return worker
+
+
+def warm_up(function):
+    """Run a function where the worker compiles its model and captures its graphs."""
+    worker = worker_with()
+    worker._compile_or_warm_up_model = function
+    return worker.compile_or_warm_up_model()
+
+
+def shut_down(release_model=lambda: None):
+    """End as a worker process does."""
+    from vllm.v1.executor.multiproc_executor import WorkerProc
+
+    process = WorkerProc.__new__(WorkerProc)
+    process.rpc_broadcast_mq = process.worker_response_mq = None
+    process.worker = worker_with(shutdown=release_model)
+    process.shutdown()
+
+
+def keep_on_the_host():
     from vllm.distributed.parallel_state import GroupCoordinator
     from vllm.distributed.weight_transfer import nccl_common
 

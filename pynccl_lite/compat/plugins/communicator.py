@@ -40,10 +40,20 @@ def run_patiently(function: Callable[..., Result], /, *args: Any, **kwargs: Any)
     try:
         result = function(*args, **kwargs)
         if _slow_phases == 1:  # a call on the GPU may still wait for a slower rank, and the time would count against it
-            for communicator in list(_timeouts):
-                if internal.is_running(communicator) and internal.has_unfinished_calls(communicator):
+            for communicator, usual in list(_timeouts.items()):
+                hurried = usual < _startup_timeout(usual)
+                if hurried and internal.is_running(communicator) and internal.has_unfinished_calls(communicator):
                     communicator.synchronize()
         return result
+    finally:
+        _count_slow_phases(-1)
+
+
+def run_in_background(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Like `run_patiently`, on a thread that must not wait for the calls of the one that serves."""
+    _count_slow_phases(+1)
+    try:
+        return function(*args, **kwargs)
     finally:
         _count_slow_phases(-1)
 
@@ -82,14 +92,21 @@ class EngineCommunicator(ExtendedDropIn):
         """On all ranks: use our kernels, or go on with NCCL if they cannot run here. `report` then says why."""
         if not self.available:
             return
+        if not internal.names_ranks(self.communicator):  # such a peer would take our set-up for its model's calls
+            self.forgo_low_latency("a peer lacks the plugin")
+            return
         try:
             run_patiently(self.communicator.enable_low_latency)
         except Error as error:
             if self.failure is not None:
                 raise
-            self._why_no_kernels = str(error)
+            self.forgo_low_latency(str(error))
         else:
             self.low_latency = True
+
+    def forgo_low_latency(self, reason: str) -> None:
+        """Have `report` say why our kernels are not in use."""
+        self._why_no_kernels = reason
 
     def report(self, mode: Mode, where: str, turned_off: str, unwatched: str) -> None:
         """On rank 0, log the one line that says what is in use, and what goes past us.
