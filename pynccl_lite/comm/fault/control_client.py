@@ -263,7 +263,8 @@ class ControlClient:
     def _send_progress(self, kind: str) -> None:
         recorder, activity = self._recorder, self._activity
         finished, perhaps = activity.finished(recorder), activity.perhaps_finished(recorder)
-        self._channel.send(kind, made=recorder.made() | activity.replays.turns(), finished=finished, perhaps=perhaps)
+        # Without replays: a rank that is closing may have queued some that have yet to begin.
+        self._channel.send(kind, made=recorder.made(), finished=finished, perhaps=perhaps)
 
     def _current_activity(self) -> str:
         if self._recorder.pending or self._lifecycle.state is STARTING:
@@ -279,7 +280,7 @@ class ControlClient:
     def _waits_for_closed_rank_0(self) -> bool:
         if 0 not in self._left:
             return False
-        return diagnosis.first_unmatched_call(self._rank, self._awaited_turns(), 0, self._left[0]) is not None
+        return diagnosis.needs_closed_rank(self._rank, self._awaited_turns(), 0, self._left[0])
 
     def _diagnose_alone(self, error: Error, silent: list[int]) -> Error:
         """With no coordinator, from this rank's flight recorder and what rank 0 said when it left."""

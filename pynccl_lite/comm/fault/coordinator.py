@@ -121,7 +121,7 @@ class Coordinator:
                 turns = protocol.parse_turns(message["turns"])
                 gone = self._progress.closing | {other: last.turns for other, last in self._left.items()}
                 gone.pop(rank, None)
-                if any(diagnosis.first_unmatched_call(rank, turns, other, last) for other, last in gone.items()):
+                if any(diagnosis.needs_closed_rank(rank, turns, other, last) for other, last in gone.items()):
                     error = PeerLostError("a call waits for a rank that has gone")
                     self._request_reports(RankFailure.of(rank, error))
             case Kind.RECOVER if not self._recovered:

@@ -98,13 +98,28 @@ def first_unmatched_call(
     rank: int, turns: Mapping[str, int], other: int, its_turns: Mapping[str, int]
 ) -> tuple[str, int] | None:
     """The track and turn of the first call that `rank` has made, and `other` has not made its side of."""
-    pairs = (COLLECTIVES, COLLECTIVES), (f"recv {other}", f"send {rank}"), (f"send {other}", f"recv {rank}")
     for prefix in (REPLAYED, ""):  # a replayed call has begun on the GPU, and any other may be queued behind it
-        for track, its_track in pairs:
+        for track, its_track in _shared_tracks(rank, other):
             turn = its_turns.get(prefix + its_track, 0)
             if turns.get(prefix + track, 0) > turn:
                 return prefix + track, turn
     return None
+
+
+def needs_closed_rank(rank: int, turns: Mapping[str, int], other: int, its_turns: Mapping[str, int]) -> bool:
+    """Whether `rank` has made a call whose other side `other`, which has closed, surely never made."""
+    for track, its_track in _shared_tracks(rank, other):
+        ahead = turns.get(track, 0) - its_turns.get(its_track, 0)
+        # One rank may replay what the other calls eagerly. So replays count only if both captured and called alike.
+        if ahead == 0 and REPLAYED + its_track in its_turns:
+            ahead = turns.get(REPLAYED + track, 0) - its_turns[REPLAYED + its_track]
+        if ahead > 0:
+            return True
+    return False
+
+
+def _shared_tracks(rank: int, other: int) -> list[tuple[str, str]]:
+    return [(COLLECTIVES, COLLECTIVES), (f"recv {other}", f"send {rank}"), (f"send {other}", f"recv {rank}")]
 
 
 def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Collection[int]) -> dict[int, str]:

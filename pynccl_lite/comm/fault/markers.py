@@ -100,6 +100,8 @@ class Chain:
         self.board = board
         self.slot = board.take_slot(self)
         self.calls: list[tuple[object, OpInfo]] = []  # each with its owner, which stands for its communicator
+        self.owners_at: dict[int, list[object]] = {}  # by a marker's number: those whose calls come right after it
+        self._owners: list[object] = []  # of the calls being captured now: several, in a group of communicators
         self._gpu = gpu
         self._module = module
         self._stream = stream
@@ -109,11 +111,13 @@ class Chain:
         capture.note_destruction(stream, self._address + Slot.destroyed_at.offset)
 
     def add_calls(self, owner: object, calls: Sequence[OpInfo]) -> None:
-        """Before they are captured. `move_end` follows."""
+        """Before they are captured. `end_calls` follows."""
         follows_own = bool(self.calls) and self.calls[-1][0] is owner
         self.calls += [(owner, call) for call in calls]
+        self._owners.append(owner)
         if follows_own and all(call.algorithm == "low_latency" for call in calls):
             return  # these have a clock inside, and a marker would cost half as much as they do
+        self.owners_at[len(self.calls)] = self._owners
         with self._gpu.entered():
             self._launch("begin_calls")
             if self._end is None:
@@ -121,17 +125,22 @@ class Chain:
                 self._launch("end_replay")
                 (self._end,) = capture.last_nodes(self._stream)
                 capture.set_last_nodes(self._stream, self._before_end)
-        self.move_end()  # NCCL may yet refuse the calls
+        self._move_end()  # NCCL may yet refuse the calls
 
-    def move_end(self) -> int:
-        """Put the last marker behind all that the stream holds. Returns 0, like recording an event."""
+    def end_calls(self) -> int:
+        """After they are captured. Returns 0, like recording an event."""
+        self._owners = []
+        self._move_end()
+        return 0
+
+    def _move_end(self) -> None:
+        """Put the last marker behind all that the stream holds."""
         assert self._end
         with self._gpu.entered():
             last = capture.last_nodes(self._stream)
             if last != self._before_end:
                 capture.move_node(self._stream, self._end, self._before_end, last)
                 self._before_end = last
-        return 0
 
     def _launch(self, kernel: str) -> None:
         marker = _Marker(self._address + Slot.begun.offset, len(self.calls))

@@ -31,7 +31,7 @@ class Replays:
 
     def __init__(self) -> None:
         # Once a low-latency kernel has given up, replays run through without their peers. The last look then stands.
-        self.kernel_has_failed: Callable[[], bool] = bool
+        self.kernel_has_failed: Callable[[], bool] = lambda: False
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
         self._chains: dict[int, tuple[Chain, int]] = {}  # by slot, each with its number
@@ -52,12 +52,12 @@ class Replays:
             found = []
             for (slot, _, begun), since in self._since.items():
                 chain, number = self._chains[slot]
-                if chain.calls[begun - 1][0] is self:
+                if self in chain.owners_at[begun]:
                     found.append(Running(since, number, self._own(chain), len(self._own(chain, begun))))
             return sorted(found)
 
     def turns(self) -> Turns:
-        """How many calls have begun on each replayed track."""
+        """How many calls have begun on each track that a graph has captured, even if none has."""
         with self._lock:
             self._look()
             return self._counted()
@@ -65,7 +65,7 @@ class Replays:
     def report(self) -> Replayed:
         with self._lock:
             running = self.running()
-            turns = self._counted()
+            turns = {track: turn for track, turn in self._counted().items() if turn}
             quiet = time.monotonic() - self._last_change
         # The order of finished replays is not known. One that stands still has the latest turns, unless there are two.
         if len(running) != 1:
@@ -107,7 +107,7 @@ class Replays:
         turns = self._of_destroyed.copy()
         for chain, _ in self._chains.values():
             self._count(chain, turns)
-        return dict(+turns)
+        return dict(turns)
 
     def _count(self, chain: Chain, turns: Counter[str]) -> None:
         slot = self._seen[chain.slot]

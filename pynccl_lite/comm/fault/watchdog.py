@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ... import timing
-from ...cluster.deadline import spell_seconds
+from ...cluster.deadline import Deadline, spell_seconds
 from ...cuda import PER_THREAD_STREAM, Gpu
 from ...errors import CollectiveTimeoutError, Error
 from . import markers
@@ -32,7 +32,13 @@ no_event: RecordEvent = int  # the quickest function that returns 0
 class Watchdog:
     """Detects a call that does not finish in time, or an error inside NCCL, and reports it to the fault handler."""
 
-    def __init__(self, gpu: Gpu, faults: FaultHandler, poll_async_error: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        faults: FaultHandler,
+        poll_async_error: Callable[[], None],
+        time_out_own_kernels: Callable[[Deadline], None],
+    ) -> None:
         assert faults.recorder
         self._gpu = gpu
         self._faults = faults
@@ -42,6 +48,7 @@ class Watchdog:
         self._activity = faults.activity
         self._spans = faults.activity.spans
         self._poll_async_error = poll_async_error
+        self._time_out_own_kernels = time_out_own_kernels
         self._tick = min(timing.WATCHDOG_TICK, max(self._timeout / 4, 0.01))
         # How many calls get a span of their own in each tick. A shared span also times the program's work between
         # its calls, which matters more the shorter the timeout.
@@ -91,7 +98,7 @@ class Watchdog:
         chain, replays = markers.chain_of(self._gpu, stream), self._activity.replays
         replays.add(chain)
         chain.add_calls(replays, calls)
-        return chain.move_end
+        return chain.end_calls
 
     def retry(self, record_end: RecordEvent) -> None:
         """After recording a span's end has returned an error."""
@@ -195,8 +202,17 @@ class Watchdog:
                 continue
             strikes += 1
             if strikes == timing.WATCHDOG_STRIKES:
-                self._faults.diagnose_and_fail(CollectiveTimeoutError(problem))
+                self._faults.diagnose_and_fail(self._timeout_error(problem))
                 return
+
+    def _timeout_error(self, problem: str) -> Error:
+        """Low-latency calls share a marker, so in a replay only their kernel knows which rank has not come."""
+        if self._activity.replays.running():
+            try:
+                self._time_out_own_kernels(Deadline(self._timeout))
+            except Error as error:
+                return error
+        return CollectiveTimeoutError(problem)
 
     def _first_overdue(self) -> str | None:
         for replay in self._activity.replays.running()[:1]:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite import timing
 from pynccl_lite.comm.backends.low_latency import abi
 from pynccl_lite.comm.fault import markers
 
@@ -123,6 +124,20 @@ def test_only_the_communicator_whose_call_was_reached_has_its_clock_running(fake
     assert hasty.failure is None
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_every_communicator_of_a_group_has_its_clock_running(fake, order):
+    hasty, patient = fake.comm(timeout=0.2), fake.comm(timeout=math.inf)
+    first, second = (hasty, patient)[::order]
+
+    def grouped():
+        with first.group(), second.group():
+            first.all_reduce(array_of(first))
+            second.all_reduce(array_of(second))
+
+    PlainGraph(fake, hasty, grouped).replay(stops_at_marker=2)
+    assert "call 1 of 1 in a replay" in str(failure_of(hasty))
+
+
 def test_no_marker_without_watching_at_one_rank_or_in_our_own_capture(fake):
     for comm in (fake.comm(watch=False), fake.comm(rank=0, world_size=1)):
         graph_of_sums(fake, comm, 4)
@@ -199,6 +214,29 @@ def test_replay_fails_at_once_only_if_it_needs_a_rank_that_has_closed(fake, clos
     assert isinstance(failure_of(comms[stays]), pl.PeerLostError) and comms[stays].failure.ranks == [closer]
 
 
+def test_no_alarm_while_a_closing_rank_may_still_have_replays_queued(fake):
+    comms, graphs = ranks_with_graphs(fake, 2, timeout=math.inf)
+    graphs[0].replay(stops_at_marker=1)
+    comms[1]._core.faults.control.announce_closing()
+    time.sleep(4 * timing.STUCK_POLL)
+    assert comms[0].failure is None
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+@pytest.mark.parametrize("has_a_graph_too", [False, True])
+def test_no_alarm_when_a_replay_receives_what_a_closed_rank_sent_eagerly(fake, sender, has_a_graph_too):
+    comms = meet_as_threads(2, timeout=math.inf)
+    closes, stays = comms[sender], comms[1 - sender]
+    graph = PlainGraph(fake, stays, lambda: stays.recv(array_of(stays), sender))
+    if has_a_graph_too:
+        PlainGraph(fake, closes, lambda: closes.send(array_of(closes), stays.rank))
+    closes.send(array_of(closes), stays.rank)
+    graph.replay(stops_at_marker=1)  # as in slow work after the receive
+    closes.close()
+    time.sleep(4 * timing.STUCK_POLL)
+    assert stays.failure is None
+
+
 def test_replayed_receive_names_the_sender(fake):
     first, second, third = meet_as_threads(3, timeout=0.5)
     PlainGraph(fake, third, lambda: third.send(array_of(third), 1))
@@ -235,3 +273,19 @@ def test_low_latency_calls_share_a_marker_and_a_kernel_that_gives_up_names_the_g
         assert failure_of(comms[1]).ranks == [1]
         assert re.search(r"in a replay of graph \w{8} \(capture 1\), .* nothing from rank 1", str(comms[1].failure))
         assert "rank 1 never arrived at replayed collective 0" in str(comms[1].failure)
+
+
+def test_overdue_replay_asks_its_low_latency_kernel_for_the_rank(fake):
+    with emulated_ranks(fake, 2) as on_all:
+        on_all(pl.Communicator.enable_low_latency)
+        comms = on_all.comms
+        for comm in comms:  # both stand at the one marker, so the counts of replayed calls name no rank
+            x = Emulated(comm).put(np.ones(4, "float32"))
+            PlainGraph(fake, comm, lambda comm=comm, x=x: [comm.all_reduce(x) for _ in range(3)]).replay(1)
+        for comm in comms:
+            comm._core.backend.set_timeout(0.5)
+        status = comms[0]._core.backend.team._status
+        until(lambda: status.timeout_ns == 0, 4)
+        status.headers[0], status.absent = abi.Shape(4, pl.nccl.DataType.float32, 0).packed(), 0b10
+        status.failure = abi.Failure.TIMED_OUT
+        assert failure_of(comms[0]).ranks == failure_of(comms[1]).ranks == [1]

@@ -64,7 +64,8 @@ class NcclBackend(Backend):
         self._function: Callable[[str], Callable[..., int]] = functools.cache(self.library.bare)
         self._staging: list[tuple[int, int]] = []  # for `run_on_bytes`: size and address, the largest last
         faults.activity.replays.kernel_has_failed = self._own_kernel_has_failed
-        self.watchdog = Watchdog(self.gpu, faults, self._poll_from_watchdog) if faults.recorder else None
+        if faults.recorder:
+            self.watchdog = Watchdog(self.gpu, faults, self._poll_from_watchdog, self._time_out_own_kernels)
         self.teardown = Teardown(
             handle, faults, self.watchdog, self.registrations, lambda: self.team, sharing, self._free_resources
         )
@@ -297,9 +298,7 @@ class NcclBackend(Backend):
         while not self.streams.release_finished():
             self.handle.poll_async_error()
             if deadline.passed:
-                if self.team and not self.faults.lifecycle.has_stopped():
-                    self.team.time_out_now(deadline)
-                    self._poll_own_kernels()
+                self._time_out_own_kernels(deadline)
                 raise CollectiveTimeoutError(f"the communicator's streams did not finish within {deadline}")
             waited = time.monotonic() - began
             if waited > 0.02:  # spin through a short wait, and lengthen a long one by half a percent at most
@@ -320,6 +319,11 @@ class NcclBackend(Backend):
             if has_waited and (running := self.faults.activity.replays.running()):
                 failure.args = (f"in a replay of {running[0].graph()}, {failure}",)
             raise failure
+
+    def _time_out_own_kernels(self, deadline: Deadline) -> None:
+        if (team := self.team) and not self.faults.lifecycle.has_stopped():
+            team.time_out_now(deadline)
+            self._poll_own_kernels()
 
     def _poll_from_watchdog(self) -> None:
         if (team := self.team) and self.faults.control and (closed := self.faults.control.ranks_that_left()):

@@ -205,7 +205,7 @@ def test_a_plain_graph_does_not_wait_for_a_rank_that_has_closed(comm):
             own.close()
         comm.barrier()
         if own.rank == 0:
-            with ends_with(pl.PeerLostError, 6, [1], "had closed or exited"):
+            with ends_with(pl.PeerLostError, 6, [1], "closed (its communicator )?or exited"):
                 graph.replay()
                 own.synchronize()
             assert x.isnan().all()
