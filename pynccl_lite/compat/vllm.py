@@ -27,7 +27,7 @@ from .c_types import (
     ncclUniqueId,
     ncclWindow_t,
 )
-from .call_groups import grouped
+from .call_groups import grouped, thread_group
 from .dropin import SUM, Device, ExtendedDropIn, UnavailableCommunicator, data_call
 from .tensors import both_in_memory_order, flattened_if_uneven, in_memory_order
 
@@ -336,6 +336,7 @@ class PyNcclCommunicator(ExtendedDropIn):
             problem = f"suspend frees nothing: it needs NCCL 2.29.7, and this is {self.nccl.ncclGetVersion()}"
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
             return
+        thread_group.require_none("suspend")
         for communicator in self._communicators:
             communicator.suspend()
         self._suspended, self._set_aside = True, (self.communicator, self._by_stream)

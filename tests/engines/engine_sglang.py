@@ -20,15 +20,11 @@ from pynccl_lite.nccl import Library
 
 from ..jobs import ON_EACH_DEVICE
 from . import sglang_layers, sglang_setup
-from .ranks import mark, run_ranks, run_to_the_end
+from .ranks import mark, our_lines, run_ranks, run_to_the_end
 
 WATCH = {"PYNCCL_LITE_PLUGIN": "watch"}
 LOW_LATENCY = {"PYNCCL_LITE_PLUGIN": "low-latency"}
 COMMUNICATORS = "sglang.srt.distributed.device_communicators"
-
-
-def our_lines(output):
-    return re.findall(r"pynccl_lite: .*", output)
 
 
 def values(rank, *shape, step=0):

@@ -14,7 +14,7 @@ from pynccl_lite.cluster.sharing import MULTI_RANK_VARIABLE
 from pynccl_lite.errors import Error
 
 from . import vllm_steps as steps
-from .ranks import mark, run_ranks, run_to_the_end
+from .ranks import mark, our_lines, run_ranks, run_to_the_end
 from .vllm_setup import prepare, shut_down, start, warm_up, worker_with
 
 TIMEOUT = 3
@@ -25,10 +25,6 @@ DEVICES = ["cpu", ON_A_GPU]
 
 def plugin(mode="watch"):
     return {"PYNCCL_LITE_PLUGIN": mode, "PYNCCL_LITE_TIMEOUT": TIMEOUT, "PYNCCL_LITE_STARTUP_TIMEOUT": 90}
-
-
-def our_lines(output):
-    return re.findall(r"pynccl_lite: .*", output)
 
 
 def assert_exited_and_named_rank_1(survivor, error):

@@ -39,6 +39,10 @@ def mark(event):
     print(f"[{event} at {time.monotonic():.3f}]", flush=True)
 
 
+def our_lines(output):
+    return re.findall(r"pynccl_lite: .*", output)
+
+
 def run_ranks(function, device, *args, size=2, env=None, rank_env=None, lost=(), seconds=200):
     """Run `function(rank, size, port, device, *args)` on each rank, and return each one's `Ended`.
 
