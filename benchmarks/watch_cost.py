@@ -17,6 +17,7 @@ from decode_step import STEPS, Contender, last_algorithm, one_at_a_time, split_m
 from inference import LLAMA
 
 import pynccl_lite as pl
+from pynccl_lite.cluster.sharing import Sharing
 from pynccl_lite.comm.internal import gpu_sharing
 
 both_threads = threading.Barrier(2, timeout=60)
@@ -37,7 +38,7 @@ class PlainContender(Contender):
             with one_at_a_time:
                 decoder.graph.capture_end()
         comm.barrier()
-        if comm._core.backend.has_thread_ranks:
+        if gpu_sharing(comm) is Sharing.THREADS:
             decoder.step = self.replay_together
 
     def replay_together(self):

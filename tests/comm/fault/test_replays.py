@@ -132,7 +132,7 @@ def test_every_communicator_of_a_group_has_its_clock_running(fake, order):
     def grouped():
         with first.group(), second.group():
             first.all_reduce(array_of(first))
-            second.all_reduce(array_of(second))
+            second.all_reduce(Array(0x71_12_3456_8000, (4,), device=second.device.index))
 
     PlainGraph(fake, hasty, grouped).replay(stops_at_marker=2)
     assert "call 1 of 1 in a replay" in str(failure_of(hasty))
