@@ -129,7 +129,7 @@ def test_suspending_covers_bound_streams_and_refuses_calls(fake):
         pynccl.broadcast(X, 0, stream)
     assert [call[-2] for call in fake.calls()] == handles and len(set(handles)) == 2
     pynccl.group_start()
-    pynccl.broadcast(X, 0)
+    pynccl.broadcast(X, 0, bound)
     pytest.raises(ValueError, pynccl.suspend).match("has a group open")
     assert not fake.calls()
     for _ in range(2):

@@ -232,7 +232,7 @@ def test_no_alarm_when_a_replay_receives_what_a_closed_rank_sent_eagerly(fake, s
         PlainGraph(fake, closes, lambda: closes.send(array_of(closes), stays.rank))
     closes.send(array_of(closes), stays.rank)
     graph.replay(stops_at_marker=1)  # as in slow work after the receive
-    closes.close()
+    closes._core.shutdown.end()  # with a graph of its own, close() would wait for a peer that cannot tell
     time.sleep(4 * timing.STUCK_POLL)
     assert stays.failure is None
 
