@@ -30,6 +30,10 @@ def test_idle_and_busy_connections_give_up_a_silent_machine_alike():
     assert timing.KEEPALIVE_IDLE + timing.KEEPALIVE_PROBES * timing.KEEPALIVE_INTERVAL == timing.SILENT_PEER
 
 
+def test_kernel_holds_its_stream_until_the_process_has_exited():
+    assert timing.KERNEL_HOLD > timing.WATCHDOG_TICK + timing.diagnosis_wait(8) + timing.ANNOUNCE_WAIT
+
+
 def test_faults_are_named_within_the_times_in_the_manual():
     assert timing.DEATH_GRACE + timing.COORDINATOR_TICK + timing.CANCEL_POLL < 1  # a rank is killed
     assert 2 * timing.STUCK_POLL + timing.CANCEL_POLL < 2  # a call needs a rank that has closed

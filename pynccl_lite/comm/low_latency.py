@@ -91,6 +91,8 @@ def _start_kernels(comm: Ranks, core: Core, backend: NcclBackend) -> None:
                 backend.deregister(window)
         raise
     team.set_timeout(faults.options.timeout)
+    if faults.options.on_failure == "exit" and faults.options.watch:
+        team.hold_for_exit()
 
 
 def _inboxes(backend: NcclBackend, window: object, own: int) -> list[int]:

@@ -54,10 +54,11 @@ class DeviceState(Structure):
 
 
 class HostStatus(Structure):
-    """The deadline, the host's stop flag, and the first failure."""
+    """The deadlines, the host's stop flag, and the first failure."""
 
     _fields_ = (
         ("timeout_ns", c_uint64),
+        ("hold_ns", c_uint64),
         ("stop", c_uint32),
         ("failure", c_uint32),
         ("headers", c_uint64 * MAX_RANKS),

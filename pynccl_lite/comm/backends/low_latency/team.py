@@ -32,7 +32,7 @@ class Team:
             state, status = gpu.allocate(sizeof(abi.DeviceState)), gpu.allocate_on_host(sizeof(abi.HostStatus))
         self._pointers = abi.TeamPointers(state=state, status=status)
         self._status = abi.HostStatus.from_address(status)
-        self._status.stop = self._status.failure = 0
+        self._status.hold_ns = self._status.stop = self._status.failure = 0
         self._timeout = 0.0
         self._closed_ranks: Collection[int] = ()
 
@@ -47,6 +47,10 @@ class Team:
         """It holds at once, for kernels that are waiting and for those in graphs too."""
         self._timeout = seconds
         self._status.timeout_ns = int(min(seconds * 1e9, 2**63))
+
+    def hold_for_exit(self) -> None:
+        """Have a kernel that gives up hold its stream, so that the process ends before it reads the NaN."""
+        self._status.hold_ns = int(timing.KERNEL_HOLD * 1e9)
 
     def compile(self, step: Step, two_shot: bool | None = None) -> Bind:
         if two_shot is None:

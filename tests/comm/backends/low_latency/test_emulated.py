@@ -18,6 +18,7 @@ from pynccl_lite.comm.backends.low_latency import build, grid
 from pynccl_lite.comm.backends.low_latency.team import Team
 from pynccl_lite.comm.backends.nccl.launch_gate import LaunchGate
 from pynccl_lite.comm.backends.steps import Step
+from pynccl_lite.comm.fault import announce
 from pynccl_lite.comm.fault.announce import log
 from pynccl_lite.cuda.module import Module
 from pynccl_lite.nccl import DataType
@@ -358,6 +359,38 @@ def test_the_watchdog_hears_of_a_launch_that_it_never_saw_and_later_ones_return_
         assert [each.failure.ranks for each in on_all.comms] == [[0], [0]]
         assert "heard nothing from rank 0" in str(comm.failure) and "suspect" not in str(comm.failure)
         pytest.raises(pl.CollectiveTimeoutError, comm.close)  # the program had not been told
+
+
+@pytest.mark.parametrize("lengths", [[300], [300, 299]], ids=["absent", "mismatched"])
+def test_with_on_failure_exit_no_kernel_ends_before_the_process_would(fake, lengths):
+    events = []
+
+    def replay(comm):
+        if comm.rank < len(lengths):
+            unseen_launch(comm, ones(comm, lengths[comm.rank]))()
+            events.append("kernel ended")
+
+    exit_process = mock.patch.object(announce, "exit_process", lambda _: events.append("exit"))
+    with exit_process, emulated_ranks(fake, 2, on_failure="exit") as on_all:
+        on_all(ENABLE)
+        on_all(shorten_timeout)
+        on_all(replay)
+    assert events == ["exit"] * 2 + ["kernel ended"] * len(lengths)
+
+
+def test_a_kernel_that_holds_its_stream_has_a_deadline(fake):
+    with mock.patch("pynccl_lite.timing.KERNEL_HOLD", 0.5), emulated_ranks(fake, 2, on_failure="exit") as on_all:
+        on_all(ENABLE)
+        comm = on_all.comms[0]
+        comm._core.backend.watchdog.stop()  # as when C code holds the GIL
+        shorten_timeout(comm, 0.1)
+        began = time.monotonic()
+        unseen_launch(comm, ones(comm))()
+        assert 0.6 <= time.monotonic() - began < 5
+        with mock.patch.object(announce, "exit_process"):
+            pytest.raises(pl.CollectiveTimeoutError, comm.synchronize)
+            until(lambda: on_all.comms[1].failure)
+            on_all(pl.Communicator.abort)
 
 
 def test_a_deadline_of_the_host_makes_the_kernel_name_the_rank(fake):

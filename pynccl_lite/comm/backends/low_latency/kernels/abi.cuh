@@ -27,6 +27,7 @@ enum Failure : u32 { NO_FAILURE, TIMED_OUT, MISMATCHED, OVERLAPPED, STOPPED };
 // In the host's memory, and never freed either. The host needs no CUDA call to read or write it.
 struct HostStatus {
   u64 timeout_ns;          // written by the host
+  u64 hold_ns;             // likewise: how long a warp that has failed waits for `stop`
   u32 stop;                // likewise
   u32 failure;             // written by the first warp that fails, after the fields below
   u64 headers[MAX_RANKS];  // each rank's, as that warp last saw them

@@ -177,11 +177,20 @@ class Channel {
   // Stop this rank's other warps and later launches. The first to fail tells the host why.
   __device__ void fail(Failure failure, u64 its_header, u32 absent) {
     state = FAILED;
-    if (!__any_sync(ALL_LANES, lane() == 0 && !fetch_or(&team.state->stopped, 1))) return;
-    if (lane() < RANKS) store_relaxed(&team.status->headers[lane()], its_header);
-    if (lane() == 0) store_relaxed(&team.status->absent, absent);
-    __syncwarp();
-    fence_system();
-    if (lane() == 0) store_relaxed(&team.status->failure, failure);
+    if (__any_sync(ALL_LANES, lane() == 0 && !fetch_or(&team.state->stopped, 1))) {
+      if (lane() < RANKS) store_relaxed(&team.status->headers[lane()], its_header);
+      if (lane() == 0) store_relaxed(&team.status->absent, absent);
+      __syncwarp();
+      fence_system();
+      if (lane() == 0) store_relaxed(&team.status->failure, failure);
+    }
+    hold();
+  }
+
+  // While the kernel runs, no work after it on the stream can read its NaN.
+  __device__ void hold() const {
+    const u64 until = nanoseconds() + load_relaxed(&team.status->hold_ns);
+    while (!__any_sync(ALL_LANES, nanoseconds() >= until || load_relaxed(&team.status->stop))) {
+    }
   }
 };
