@@ -203,9 +203,9 @@ DISTRIBUTED_RULES = (
     Rule(
         "collective-timeout",
         "Ranks waited for each other until a deadline passed.",
-        "Find the rank that did not arrive, and what it was doing (py-spy dump). Often a collective runs on some "
-        "ranks only, as in saving or evaluating on rank 0, or one rank has less data. Raise the timeout only if that "
-        "rank is merely slow.",
+        "Find the rank that did not arrive, and what it was doing (py-spy dump). One that did not answer is "
+        "stopped, frozen or cut off. In training, often a collective runs on some ranks only, as in saving or "
+        "evaluating on rank 0, or one rank has less data. Raise the timeout only if that rank is merely slow.",
         (
             LogPattern("Watchdog caught collective operation timeout"),
             # torch says this after any error of NCCL's.

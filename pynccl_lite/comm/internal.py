@@ -21,6 +21,7 @@ from .arrays.device import HOST
 from .arrays.layout import checked_buffer, read_argument
 from .backends.nccl.backend import NcclBackend
 from .communicator import Communicator, by_key, core_of, from_core
+from .fault.exchanges import ExchangeWatch
 from .fault.flight_recorder import IDLE
 from .ops import blocking, order, prepared
 from .ops.groups import CallQueue as CallQueue
@@ -75,6 +76,17 @@ def has_unfinished_calls(comm: Communicator) -> bool:
 def names_ranks(comm: Communicator) -> bool:
     """Whether it has a control channel, through which its errors name the ranks at fault."""
     return core_of(comm).faults.control is not None
+
+
+def share_places(comm: Communicator, group: str) -> None:
+    """On all ranks: have the log line of a failure say which process each rank that it names is, and of which group."""
+    own = f"process {os.getpid()} on {socket.gethostname()}, in {group}"
+    core_of(comm).faults.places = comm.all_gather_json(own)
+
+
+def exchange_watch(comm: Communicator) -> ExchangeWatch:
+    """What times its ranks' waits for each other outside its calls. Make one at most."""
+    return ExchangeWatch(core_of(comm).faults)
 
 
 def set_timeout(comm: Communicator, seconds: float) -> None:

@@ -2,22 +2,26 @@
 
 import importlib.metadata
 import math
+import os
+import re
 import sys
 import threading
 import time
 import types
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
 import pynccl_lite as pl
+from pynccl_lite.comm.fault.announce import log
 from pynccl_lite.compat import plugins, vllm
 from pynccl_lite.compat.plugins.communicator import EngineCommunicator, run_patiently
 from pynccl_lite.compat.plugins.hooks import Engine
 
 from ..fakes import Array
-from ..jobs import ends_with, let_the_watchdog_look
+from ..jobs import ends_with, let_the_watchdog_look, until
 from ..programs import python
 from .groups import StatelessGroup, fake_group
 
@@ -197,6 +201,27 @@ def test_ranks_may_be_further_apart_than_the_timeout_only_while_they_start(comm)
         with ends_with(pl.CollectiveTimeoutError, 10, [1], "within 0.2 s"):
             pynccl.all_reduce(x)
     comm.barrier()
+    pynccl.destroy()
+
+
+@pytest.mark.host
+@pytest.mark.sizes(3)
+def test_a_rank_that_stays_out_of_an_engines_exchange_is_named_with_its_process(comm):
+    pids = comm.all_gather_json(os.getpid())
+    pynccl = InAnEngine(StatelessGroup(comm), "cpu", timeout=0.2, on_failure="raise")
+    pynccl.enter_group("the tp group", needs_plugin=True)
+    with pynccl.watch_exchange("a slow start", math.inf):
+        time.sleep(0.8)
+    assert pynccl.failure is None
+    with mock.patch.object(log, "error") as logged:
+        comm.barrier()
+        with pynccl.watch_exchange("a broadcast", 0) if comm.rank != 1 else nullcontext():
+            time.sleep(0.3)
+            until(lambda: logged.called)
+    assert pynccl.failure.ranks == [1]
+    message, *arguments = logged.call_args.args
+    expected = rf"a broadcast did not finish within 0.2 s\n.*\nrank 1 is process {pids[1]} on .*, in the tp group\n"
+    assert re.search(expected, message % tuple(arguments))
     pynccl.destroy()
 
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import logging.config
 import os
 import re
 import signal
@@ -21,6 +22,7 @@ from pynccl_lite.nccl import Library
 from ..jobs import ON_EACH_DEVICE
 from . import sglang_layers, sglang_setup
 from .ranks import mark, our_lines, run_ranks, run_to_the_end
+from .stubs import stub
 
 WATCH = {"PYNCCL_LITE_PLUGIN": "watch"}
 LOW_LATENCY = {"PYNCCL_LITE_PLUGIN": "low-latency"}
@@ -332,6 +334,29 @@ def test_elastic_ep_is_refused():
     assert ended.status == 1 and "elastic EP goes on when a rank is lost" in ended.output
 
 
+def test_an_encoder_is_refused():
+    [ended] = run_ranks(start_as_an_encoder, "cpu", size=1, env=WATCH)
+    assert ended.status == 1 and "--encoder-only starts ranks that load no plugin" in ended.output
+
+
+def start_as_an_encoder(rank, size, port, device):
+    sglang_setup.prepare()
+    with mock.patch("sglang.srt.runtime_context.get_disagg", lambda: mock.Mock(encoder_only=True)):
+        sglang_setup.start(rank, size, port, device)
+
+
+def import_rays_actor(rank, size, port, device):
+    sglang_setup.import_scheduler()
+    stub("ray")
+    importlib.import_module("sglang.srt.plugins").load_plugins()
+    importlib.import_module("sglang.srt.ray.engine")
+
+
+def test_ray_is_refused():
+    [ended] = run_ranks(import_rays_actor, "cpu", size=1, env=WATCH)
+    assert ended.status == 1 and "load no plugin under Ray" in ended.output
+
+
 def start_without_names(rank, size, port, device):
     with mock.patch.object(internal, "names_ranks", return_value=False):  # as on a GPU, when a peer is SGLang's own
         sglang_setup.start(rank, size, port, device)
@@ -346,8 +371,33 @@ def test_a_peer_that_lacks_the_plugin_is_refused():
 # Ranks that are slow, stuck or dead
 
 
-def be_slow(rank, size, port, device):
-    """The real Scheduler needs a model. So each method that the plugin wraps is one sum, for which rank 1 is late."""
+def scheduler_with(**bodies):
+    """The real Scheduler needs a model. So these stand in for the methods that the plugin wraps."""
+    module = sglang_setup.import_scheduler()
+    for name, body in bodies.items():
+        setattr(module.Scheduler, name, functools.wraps(getattr(module.Scheduler, name))(body))
+    importlib.import_module("sglang.srt.plugins").load_plugins()
+    gc.disable()  # with all of SGLang imported, one collection can outlast the timeout
+    return module.Scheduler()
+
+
+def broadcast_requests(rank):
+    from sglang.srt.managers.scheduler_components.request_receiver import SchedulerRequestReceiver
+
+    assert SchedulerRequestReceiver._broadcast_reqs_across_ranks(None, None if rank else ["hello"]) == ["hello"]
+
+
+def exchange_batch_sizes(rank):
+    from sglang.srt.managers.scheduler_components.dp_attn import MLPSyncBatchInfo
+    from sglang.srt.runtime_context import get_parallel
+
+    own = mock.Mock(num_dp_ranks=2, tp_size=1, cp_size=1)
+    own._get_local_tensor = own._get_fallback_tensor = lambda device: torch.zeros(8, dtype=torch.int64)
+    MLPSyncBatchInfo.all_gather(own, "cpu", get_parallel().tp_group.cpu_group)
+
+
+def be_slow(rank, size, port, device, warm_batches):
+    """Each slow phase is one sum, for which rank 1 is late."""
     module, groups = sglang_setup.import_scheduler(), []
 
     def add_up(late):
@@ -355,24 +405,22 @@ def be_slow(rank, size, port, device):
         assert_equal(groups[0].all_reduce(values(rank, 4)), total(size, 4))
 
     def construct(self):
-        groups.append(sglang_setup.start(rank, size, port, device))
+        groups.append(sglang_setup.start(rank, size, port, device, watchdog_timeout=6))
         add_up(late=True)
 
-    bodies = {
-        "__init__": construct,
-        "run_batch": lambda self, late: add_up(late),
-        "_process_input_request": lambda self, request: add_up(late=isinstance(request, module.RpcReqInput)),
-    }
-    for name, body in bodies.items():
-        setattr(module.Scheduler, name, functools.wraps(getattr(module.Scheduler, name))(body))
-    importlib.import_module("sglang.srt.plugins").load_plugins()
-    gc.disable()  # with all of SGLang imported, one collection can outlast the timeout
-
-    scheduler = module.Scheduler()
+    scheduler = scheduler_with(
+        __init__=construct,
+        run_batch=lambda self, late: add_up(late),
+        _process_input_request=lambda self, request: add_up(late=isinstance(request, module.RpcReqInput)),
+    )
     for batch in range(16):
+        time.sleep(2.5 * (batch == 3) * rank)
+        broadcast_requests(rank)
         scheduler.run_batch(late=batch == 15)
     scheduler._process_input_request(module.RpcReqInput(method="save_sharded_model"))
-    for batch in range(16):
+    time.sleep(7 * rank)
+    broadcast_requests(rank)
+    for batch in range(warm_batches):
         scheduler.run_batch(late=batch == 0)
     scheduler._process_input_request(module.FlushCacheReqInput())
     mark("warm")
@@ -380,11 +428,57 @@ def be_slow(rank, size, port, device):
     scheduler.run_batch(late=False)
 
 
-def test_slow_phases_do_not_trip_the_timeout_and_later_batches_do():
-    survivor, _ = run_ranks(be_slow, "cpu", env=WATCH | {"PYNCCL_LITE_TIMEOUT": 1}, lost=[1])
+@pytest.mark.parametrize(("warm_batches", "timeout"), [(16, 1), (15, 6)])
+def test_slow_phases_do_not_trip_the_timeout_and_batches_do_before_sglang_gives_up(warm_batches, timeout):
+    survivor, _ = run_ranks(be_slow, "cpu", warm_batches, env=WATCH | {"PYNCCL_LITE_TIMEOUT": 1}, lost=[1])
     assert survivor.status == 1
-    assert 1 <= survivor.time - survivor.time_of("warm") < 5
-    assert re.search("CollectiveTimeoutError.*rank 1", survivor.output)
+    assert timeout <= survivor.time - survivor.time_of("warm") < timeout + 4
+    assert re.search(f"CollectiveTimeoutError.*within {timeout} s.*rank 1", survivor.output, re.DOTALL)
+
+
+def hang_between_steps(rank, size, port, device, how, exchange):
+    groups = []
+
+    def construct(self):
+        # What SGLANG_LOGGING_CONFIG_PATH may hold. It disables every logger that exists.
+        logging.config.dictConfig({"version": 1, "root": {"level": "ERROR"}})
+        groups.append(sglang_setup.start(rank, size, port, device))
+
+    def run_batch(self):
+        assert_equal(groups[0].all_reduce(values(rank, 4).to(device)), total(size, 4))
+
+    scheduler = scheduler_with(__init__=construct, run_batch=run_batch)
+    for _ in range(20):
+        broadcast_requests(rank)
+        scheduler.run_batch()
+    groups[0].barrier()
+    print(f"[pid {os.getpid()}]")
+    mark("fault")
+    if rank == 1:
+        if how == "stopped":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(100)
+    globals()[exchange](rank)
+
+
+@pytest.mark.parametrize(
+    ("how", "exchange", "device"),
+    [
+        ("stopped", "broadcast_requests", "cpu"),
+        ("stuck", "exchange_batch_sizes", "cpu"),
+        pytest.param("stuck", "broadcast_requests", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_rank_that_hangs_between_steps_is_named_whatever_the_logging_config(how, exchange, device):
+    env = WATCH | {"PYNCCL_LITE_TIMEOUT": 3}
+    survivor, hung = run_ranks(hang_between_steps, device, how, exchange, env=env, lost=[1])
+    assert survivor.status == 1
+    assert 3 <= survivor.time - survivor.time_of("fault") < 3 + 4
+    assert "watch mode in SGLang" in survivor.output
+    why = "did not answer" if how == "stopped" else "is not in it: alive but elsewhere"
+    assert re.search(f"the schedulers' .* did not finish within 3 s\nrank 1 {why}", survivor.output)
+    pid = re.search(r"\[pid (\d+)\]", hung.output)[1]
+    assert f"\nrank 1 is process {pid} on " in survivor.output
 
 
 def wait_for_a_stage(rank, size, port, device):
@@ -433,7 +527,7 @@ def test_a_rank_that_leaves_out_a_replay_is_named_and_the_other_exits(how, mode,
     env = {"PYNCCL_LITE_PLUGIN": mode, "PYNCCL_LITE_TIMEOUT": timeout}
     survivor, _ = run_ranks(lose_rank_one, device, how, env=env, lost=[1], seconds=120)
     assert survivor.status == 1
-    assert re.search(f"{error}.*rank 1", survivor.output)
+    assert re.search(rf"{error}.*\nrank 1 is process \d+ on .*, in SGLang's tp group\n", survivor.output, re.DOTALL)
     earliest = timeout if how == "stuck" else 0
     assert earliest - 0.5 <= survivor.time - survivor.time_of("fault") < earliest + 5
     assert "tokens:" not in survivor.output

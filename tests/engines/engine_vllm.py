@@ -29,7 +29,7 @@ def plugin(mode="watch"):
 
 def assert_exited_and_named_rank_1(survivor, error):
     assert survivor.status == 1
-    assert re.search(rf"failed on rank 0 of 2.* {error}: .*\brank 1\b", survivor.output)
+    assert re.search(rf"failed on rank 0 of 2.* {error}: .*\nrank 1 is process ", survivor.output, re.DOTALL)
     assert "Traceback" not in survivor.output.partition("failed on rank 0")[2]  # we ended it, and no exception
 
 
@@ -118,32 +118,38 @@ def serve_beside_stock_vllm(rank, size, port, device):
     prepare(device)
     from vllm.config import ParallelConfig
 
-    parallel = ParallelConfig(tensor_parallel_size=2, distributed_executor_backend="mp", disable_custom_all_reduce=True)
-    tp = start(rank, size, port, device, parallel_config=parallel)
-    link = steps.link(rank, device)
-    for communicator in tp.device_communicator.pynccl_comm, link.group:
+    parallel = ParallelConfig(pipeline_parallel_size=2, distributed_executor_backend="mp")
+    start(rank, size, port, device, parallel_config=parallel)
+    replicas, link = steps.new_group("dp"), steps.link(rank, device)
+    for communicator in replicas.device_communicator.pynccl_comm, link.group:
         assert communicator.available
         assert type(communicator).__module__.startswith("vllm." if rank else "pynccl_lite.")
     link.update(5)
-    tp.barrier()
-    link.close()
-    steps.eager_collectives(tp, device)
-    graphs = [steps.capture_decode(tp, device)]
+    steps.eager_collectives(replicas, device)
+    x = steps.values(rank, 0, device)
+    graphs = [steps.capture(replicas, device, lambda: replicas.all_reduce(x))]
     for step in range(1, 4):
-        assert torch.equal(graphs[0](step), steps.decoded(step))
-    tp.barrier()
+        x.copy_(steps.values(rank, step, device))
+        assert torch.equal(graphs[0]().cpu(), steps.total(step))
+    replicas.barrier()
+    mark("served")
+    link.close()
     shut_down(graphs.clear)
 
 
 @pytest.mark.parametrize("device", [ON_A_GPU])  # vLLM's own communicator has no other
-def test_a_peer_without_the_plugin_gets_right_sums_and_weights(device):
-    stock = {"VLLM_ALLREDUCE_USE_SYMM_MEM": 0, "VLLM_ALLREDUCE_USE_FLASHINFER": 0}
-    ours = {"PYNCCL_LITE_PLUGIN": "low-latency", "PYNCCL_LITE_TIMEOUT": 30, "PYNCCL_LITE_STARTUP_TIMEOUT": 90}
-    outputs = run_to_the_end(serve_beside_stock_vllm, device, rank_env={0: ours, 1: stock})
-    (line,) = our_lines(outputs[0])
-    assert "NOT our low-latency kernels (a peer lacks the plugin)" in line
+def test_a_replica_or_a_trainer_without_the_plugin_gets_right_sums_and_weights(device):
+    ours, stock = run_to_the_end(serve_beside_stock_vllm, device, rank_env={0: plugin() | {"PYNCCL_LITE_TIMEOUT": 30}})
+    (line,) = our_lines(ours.partition("[served at")[0])
     assert "errors name no rank" in line
-    assert not our_lines(outputs[1])
+    assert not our_lines(stock)
+
+
+@pytest.mark.parametrize("device", [ON_A_GPU])
+def test_a_tensor_parallel_rank_without_the_plugin_is_refused(device):
+    ours, _ = run_ranks(start, device, rank_env={0: plugin()}, lost=[1])
+    assert ours.status == 1
+    assert "a rank of vLLM's tp group lacks the plugin" in ours.output
 
 
 def fuse_norms(rank, size, port, device):

@@ -91,6 +91,11 @@ def config_has_no_kernels_and_a_cache_key_of_its_own():
     assert cache_key(fused) == cache_key(config)
 
 
+def rays_actors_inherit_our_variables():
+    load("watch")
+    assert "PYNCCL_LITE_PLUGIN" in pkgutil.resolve_name("vllm.ray.ray_env:get_env_vars_to_copy")()
+
+
 def models_set_up_no_fused_sum():
     """With None for their groups and configs, vLLM's own versions of these would raise."""
     import torch
@@ -175,6 +180,7 @@ CASES = (
     server_process_imports_no_worker_or_model,
     earlier_imports_get_our_class_and_a_second_load_is_harmless,
     config_has_no_kernels_and_a_cache_key_of_its_own,
+    rays_actors_inherit_our_variables,
     models_set_up_no_fused_sum,
     changed_communicator_is_refused,
     missing_variable_is_refused,

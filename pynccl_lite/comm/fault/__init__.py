@@ -5,6 +5,7 @@
 flight_recorder, activity   what this rank has called, and what it is doing now
 watchdog                    detects a call that overstays on the GPU
 markers, replays            let it see into the replays of plain graphs
+exchanges                   detects a wait that overstays in an engine's own code
 control_client              this rank's end of its channel to rank 0; detects a dead rank 0
 coordinator                 rank 0's end of all channels; detects other dead ranks, and collects the flight recorders
 protocol                    the messages between those two

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from ... import timing
+from ...cluster.deadline import Deadline
 from .flight_recorder import COLLECTIVES, IDLE, QUEUED, WAITING, Entry, FlightRecorder, Turns
 from .replays import Replays
 
@@ -30,6 +31,7 @@ class Activity:
     def __init__(self) -> None:
         self.launching = False  # a thread is handing a call to the backend, which must not be freed under it
         self.waiting = False  # a thread is in a call that waits, such as `barrier`
+        self.exchange: tuple[str, Deadline] | None = None  # the name and deadline of a wait in `ExchangeWatch`
         self.has_plain_graph = False  # whether one has ever captured a call. Its replays are not in the recorder.
         self.replays = Replays()
         self.replays_messages = False  # whether a graph of ours has sends or receives, which a replay counts as one

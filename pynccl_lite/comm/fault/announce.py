@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -17,6 +17,7 @@ from ...errors import Error
 from .flight_recorder import FlightRecorder
 
 FOLDER_VARIABLE = "PYNCCL_LITE_RECORD_DIR"
+_MAX_PLACES = 8
 
 log = logging.getLogger("pynccl_lite")
 
@@ -55,8 +56,10 @@ def save_record(
     return Path(path)
 
 
-def log_failure(identity: Identity, recorder: FlightRecorder | None, failure: Error) -> None:
-    """Save the record, if there is one, and log the failure with the file's path."""
+def log_failure(identity: Identity, recorder: FlightRecorder | None, failure: Error, places: Sequence[str]) -> None:
+    """Save the record, if there is one, and log the failure with the file's path and where the named ranks run."""
+    named = getattr(failure, "ranks", ()) if places else ()
+    found_at = "".join(f"\nrank {rank} is {places[rank]}" for rank in named[:_MAX_PLACES])
     saved = ""
     if recorder:
         try:
@@ -65,7 +68,7 @@ def log_failure(identity: Identity, recorder: FlightRecorder | None, failure: Er
             saved = f"\nits record of calls could not be saved: {error}"
     where = f"communicator {identity.name} failed on rank {identity.rank} of {identity.world_size}"
     garbage = "and the results of its unfinished calls are garbage"
-    log.error("pynccl_lite: %s, %s. %s: %s%s", where, garbage, type(failure).__name__, failure, saved)
+    log.error("pynccl_lite: %s, %s. %s: %s%s%s", where, garbage, type(failure).__name__, failure, found_at, saved)
 
 
 def exit_process(failure: Error) -> NoReturn:

@@ -18,7 +18,7 @@ from . import diagnosis, protocol
 from .activity import Activity
 from .coordinator import Coordinator
 from .diagnosis import Diagnosis, RankFailure
-from .flight_recorder import COLLECTIVES, LEFT, WAITING, FlightRecorder, OpInfo, RankReport, Turns
+from .flight_recorder import COLLECTIVES, EXCHANGING, IDLE, LEFT, WAITING, FlightRecorder, OpInfo, RankReport, Turns
 from .protocol import Kind
 
 
@@ -269,7 +269,8 @@ class ControlClient:
     def _current_activity(self) -> str:
         if self._recorder.pending or self._lifecycle.state is STARTING:
             return WAITING
-        return self._activity.overall()
+        activity = self._activity.overall()
+        return EXCHANGING if activity == IDLE and self._activity.exchange else activity
 
     def _turns_if_waiting(self) -> Turns | None:
         return self._awaited_turns() if self._current_activity() == WAITING else None

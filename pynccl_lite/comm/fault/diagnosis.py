@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...cluster.deadline import spell_seconds
 from ...errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
-from .flight_recorder import COLLECTIVES, LEFT, QUEUED, REPLAYED, WAITING, OpInfo, RankReport
+from .flight_recorder import COLLECTIVES, EXCHANGING, LEFT, QUEUED, REPLAYED, WAITING, OpInfo, RankReport
 
 # The ways to lose a rank, as they follow its name in a message.
 DIED = "has died: its connection ended without a goodbye"
@@ -69,7 +69,8 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
         return Diagnosis(error.__name__, text, [*difference.ranks, *silent], difference.tied, list(silent))
 
     # A rank that is itself waiting is held up by another, unless all are: then they wait for each other.
-    at_fault = {rank: why for rank, why in behind.items() if reports[rank].activity != WAITING}
+    blamed = (_not_in_the_exchange(failure.rank, reports) if timed_out and not silent else {}) | behind
+    at_fault = {rank: why for rank, why in blamed.items() if reports[rank].activity not in (WAITING, EXCHANGING)}
     absent = [*at_fault, *silent]
     if timed_out and not absent:
         queued = [rank for rank, report in reports.items() if report.activity == QUEUED]
@@ -140,6 +141,14 @@ def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Colle
     return found
 
 
+def _not_in_the_exchange(first: int, reports: Mapping[int, RankReport]) -> dict[int, str]:
+    """The ranks that may hold up `first`, if it waits in an exchange."""
+    if first not in reports or reports[first].activity != EXCHANGING:
+        return {}
+    elsewhere = {rank: report for rank, report in reports.items() if report.activity != EXCHANGING}
+    return {rank: f"is not in it: {_describe_activity(report)}" for rank, report in elsewhere.items()}
+
+
 def _last_in_replays(reports: Mapping[int, RankReport]) -> dict[int, str]:
     """The ranks that have begun the fewest replayed collectives. They may be the first to time out, in other work."""
     counts = {rank: report.turns.get(REPLAYED + COLLECTIVES, 0) for rank, report in reports.items()}
@@ -159,6 +168,8 @@ def _name_call(rank: int, track: str, turn: int) -> str:
 def _describe_activity(report: RankReport) -> str:
     if report.activity == LEFT:
         return "closed its communicator or exited"
+    if report.activity == EXCHANGING:
+        return "alive, and waiting in its engine's own exchange"
     if not report.calls:
         return "alive but elsewhere, with no call made yet"
     last = next(reversed(report.calls.values()))

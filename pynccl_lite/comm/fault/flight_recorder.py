@@ -21,6 +21,7 @@ REPLAYED = "replayed "  # before any of those, for the calls of plain graphs' re
 IDLE = "idle"
 WAITING = "waiting"  # in a call, on the host or on the GPU
 QUEUED = "queued"  # it has made a call, but its GPU is busy with earlier work
+EXCHANGING = "exchanging"  # it waits for the same ranks, though in no call of ours
 LEFT = "left"  # it has closed its communicator
 
 _ONE_WAY = ("send", "broadcast", "broadcast_json", "reduce", "gather", "scatter", "all_to_all", "replay")

@@ -55,6 +55,7 @@ class FaultHandler:
         self.activity = Activity()
         self.recorder = FlightRecorder() if options.watch else None
         self.control: ControlClient | None = None
+        self.places: Sequence[str] = ()  # where each rank runs, if that is known, for the log
         self._mesh = mesh
         self._mesh_axes: list[Callable[[BaseException], None]] = []  # if it is the root of meshes: how to fail them
         self._announced = threading.Event()
@@ -110,7 +111,7 @@ class FaultHandler:
             return
         if not self._record(failure):
             return
-        announce.log_failure(self.identity, self.recorder, failure)
+        announce.log_failure(self.identity, self.recorder, failure, self.places)
         policy = self.options.on_failure
         if policy == "exit":
             announce.exit_process(failure)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ...comm import internal
 from ...comm.fault.announce import log
 from ...errors import Error
 from . import VARIABLE, Mode, sglang_collectives, sglang_kernels, sglang_scheduler
@@ -26,10 +25,9 @@ _EXPERT_GROUPS = ("moe_ep", "moe_tp")
 _SUMMING_GROUPS = ("tp_group", "attn_tp_group", "moe_ep_group", "moe_tp_group")
 
 _UNWATCHED = (
-    "calls that SGLang makes on torch.distributed (the schedulers' exchanges between steps, pipeline stages, tensor "
-    "dicts, CPU tensors, the sampler, EPLB, weight updates), all-to-all libraries such as DeepEP and MegaMoE, KV "
-    "transfer, monokernels, and the kernels with which models, speculation and context parallelism exchange through "
-    "peer memory of their own"
+    "calls that SGLang makes on torch.distributed (pipeline stages, tensor dicts, CPU tensors, the sampler, grammars, "
+    "caches, EPLB, weight updates), all-to-all libraries such as DeepEP and MegaMoE, KV transfer, monokernels, and the "
+    "kernels with which models, speculation and context parallelism exchange through peer memory of their own"
 )
 
 
@@ -38,9 +36,14 @@ def install(mode: Mode) -> None:
         raise Error(f"the plugin needs NVIDIA GPUs, and this torch is for ROCm. Unset {VARIABLE}.")
     after_import(SGLANG, _PYNCCL, _replace_communicator)
     after_import(SGLANG, PARALLEL_STATE, functools.partial(_hook_groups, mode))
+    after_import(SGLANG, "sglang.srt.ray.scheduler_actor", _refuse_ray)
     sglang_collectives.install()
     sglang_kernels.install(mode)
     sglang_scheduler.install()
+
+
+def _refuse_ray() -> None:
+    raise Error(f"SGLang's schedulers load no plugin under Ray, so nothing would be watched. Unset {VARIABLE}.")
 
 
 def _replace_communicator() -> None:
@@ -58,6 +61,8 @@ def _hook_groups(mode: Mode) -> None:
     def initialize_model_parallel(*args: Any, **kwargs: Any) -> None:
         if _option("moe.elastic_ep_backend"):
             raise Error(f"elastic EP goes on when a rank is lost, and the plugin would end it. Unset {VARIABLE}.")
+        if _read(SGLANG.find("sglang.srt.runtime_context:get_disagg")(), "encoder_only"):
+            raise Error(f"SGLang's --encoder-only starts ranks that load no plugin. Unset {VARIABLE}.")
         sglang_kernels.turn_off()
         original(*args, **kwargs)
         _start(mode)
@@ -95,8 +100,7 @@ def _make_group(original: Callable[..., None], group: Any, *args: Any, **kwargs:
     elif not isinstance(ours, PyNcclCommunicator):
         raise SGLANG.changed("GroupCoordinator.pynccl_comm is not our communicator")
     elif ours.available:
-        if not internal.names_ranks(ours.communicator):  # it would make its eager calls on torch.distributed
-            raise Error(f"a rank of SGLang's {name} group lacks the plugin. Set {VARIABLE} on every machine.")
+        ours.enter_group(f"SGLang's {name} group", needs_plugin=True)  # its eager calls would go to torch.distributed
         # SGLang turns to torch.distributed while it is disabled. That suits a pipeline, whose stages may wait long.
         ours.disabled = name == "pp"
 

@@ -19,6 +19,7 @@ from .vllm_kernels import TURNED_OFF, VLLM
 _PYNCCL = "vllm.distributed.device_communicators.pynccl:PyNcclCommunicator"
 _DEVICE_COMMUNICATOR = "vllm.distributed.device_communicators.cuda_communicator"
 _WORKER = "vllm.v1.worker.gpu_worker"
+_RAY = "vllm.ray.ray_env"  # which variables its actors inherit
 _ELASTIC = "vllm.distributed.elastic_ep.elastic_execute"
 
 # The worker's methods in which ranks may be minutes apart.
@@ -62,6 +63,7 @@ def install(mode: Mode) -> None:
     vllm_kernels.install(mode)
     after_import(VLLM, _DEVICE_COMMUNICATOR, functools.partial(_hook_device_communicator, mode))
     after_import(VLLM, _WORKER, _hook_worker)
+    after_import(VLLM, _RAY, lambda: VLLM.find(f"{_RAY}:DEFAULT_ENV_VAR_PREFIXES").add("PYNCCL_LITE_"))
     # A thread sends weights to workers that are still starting, while the server goes on.
     after_import(VLLM, _ELASTIC, lambda: VLLM.wrap(f"{_ELASTIC}:ElasticEPScalingExecutor.execute", run_in_background))
 
@@ -118,6 +120,7 @@ def _only_communicator_of(device_communicator: Any) -> PyNcclCommunicator:
 def _start(ours: PyNcclCommunicator, group: str, mode: Mode) -> None:
     """The main group is the tensor-parallel one, or else the first that has several ranks."""
     global _has_reported
+    ours.enter_group(f"vLLM's {group} group", needs_plugin=group == "tp")  # only there has vLLM kernels of its own
     if group != "tp" and _has_reported:
         return
     _has_reported = True

@@ -3,7 +3,16 @@
 import json
 
 from pynccl_lite.comm.fault import diagnosis
-from pynccl_lite.comm.fault.flight_recorder import IDLE, QUEUED, WAITING, FlightRecorder, OpInfo, RankReport, replay_of
+from pynccl_lite.comm.fault.flight_recorder import (
+    EXCHANGING,
+    IDLE,
+    QUEUED,
+    WAITING,
+    FlightRecorder,
+    OpInfo,
+    RankReport,
+    replay_of,
+)
 
 TIMEOUT = diagnosis.RankFailure(0, "CollectiveTimeoutError", "it did not finish", [])
 
@@ -55,6 +64,16 @@ def test_rank_further_behind_than_the_record_is_long():
     error = diagnose(report(sums(1) * 5000), report(sums(1) * 10, IDLE))
     assert error.ranks == [1]
     assert "never arrived at collective 10" in str(error)
+
+
+def test_an_exchange_is_held_up_by_the_ranks_that_wait_nowhere():
+    error = diagnose(*(report(sums(1), activity) for activity in (EXCHANGING, IDLE, EXCHANGING, WAITING)))
+    assert error.ranks == [1]
+    assert "rank 1 is not in it: alive but elsewhere" in str(error)
+
+
+def test_a_rank_that_is_behind_because_it_waits_in_an_exchange_is_only_a_victim():
+    assert diagnose(report(sums(1, 2)), report(sums(1), EXCHANGING), report(sums(1), IDLE)).ranks == [2]
 
 
 def test_ranks_that_wait_for_each_other():
