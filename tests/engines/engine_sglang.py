@@ -348,6 +348,7 @@ def start_as_an_encoder(rank, size, port, device):
 def import_rays_actor(rank, size, port, device):
     sglang_setup.import_scheduler()
     stub("ray")
+    importlib.import_module("ray").remote = lambda actor: actor
     importlib.import_module("sglang.srt.plugins").load_plugins()
     importlib.import_module("sglang.srt.ray.engine")
 
