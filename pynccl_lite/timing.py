@@ -61,10 +61,10 @@ def diagnosis_wait(world_size: int) -> float:
 
 # Announcing it, aborting, and raising
 
-# Under on_failure="exit", the most that a low-latency kernel that has given up waits for its process to end.
+# Under on_failure="exit", the most that an abort, or a low-latency kernel that has given up, waits for the exit.
 # Must: exceed WATCHDOG_TICK, `diagnosis_wait` and ANNOUNCE_WAIT together.
 KERNEL_HOLD = 10.0
-# The most that an abort waits for the log line and the saved record.
+# Otherwise, the most that an abort waits for the log line and the saved record.
 ANNOUNCE_WAIT = 3.0
 # From the announcement to the abort, for the other ranks to act on it: a stopped kernel may send them garbage.
 # Must: exceed CANCEL_POLL, so that their waits have raised by then.

@@ -482,6 +482,34 @@ def test_a_rank_that_hangs_between_steps_is_named_whatever_the_logging_config(ho
     assert f"\nrank 1 is process {pid} on " in survivor.output
 
 
+def be_late_for_an_exchange(rank, size, port, device, options):
+    def construct(self):
+        sglang_setup.start(rank, size, port, device, **options)
+
+    scheduler = scheduler_with(__init__=construct, run_batch=lambda self: None)
+    for _ in range(16):
+        scheduler.run_batch()
+    time.sleep(2.5 * (rank % 2))
+    from sglang.srt.managers.scheduler_components.request_receiver import SchedulerRequestReceiver
+
+    receiver = mock.Mock(_split_work_and_control_reqs=lambda requests: ([], []))
+    SchedulerRequestReceiver._broadcast_reqs_across_ranks(receiver, [])
+    exchange_batch_sizes(rank)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (4, {"tp_size": 2, "pp_size": 2}),
+        (2, {"attn_dp_size": 2, "enable_dp_attention_local_control_broadcast": True}),
+    ],
+    ids=["pipeline", "shards"],
+)
+def test_an_exchange_may_be_long_where_ranks_do_not_take_requests_together(size, options):
+    outputs = run_to_the_end(be_late_for_an_exchange, "cpu", options, size=size, env=WATCH | {"PYNCCL_LITE_TIMEOUT": 1})
+    assert len(our_lines("".join(outputs))) == 1
+
+
 def wait_for_a_stage(rank, size, port, device):
     sglang_setup.start(rank, size, port, device, tp_size=1, pp_size=2)
     pipeline = importlib.import_module("sglang.srt.runtime_context").get_parallel().pp_group

@@ -54,7 +54,10 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
     timed_out = failure.error == CollectiveTimeoutError.__name__
     # Until a deadline has passed, a living rank that is behind has done nothing wrong.
     suspects = [rank for rank, report in reports.items() if timed_out or report.activity == LEFT]
-    behind = _ranks_behind(failure.rank, reports, suspects)
+    in_exchange = timed_out and failure.rank in reports and reports[failure.rank].activity == EXCHANGING
+    # That rank may itself have left out a call, for which others wait.
+    waiting = [rank for rank, report in reports.items() if in_exchange and report.activity == WAITING]
+    behind = _ranks_behind(waiting[0] if waiting else failure.rank, reports, suspects)
     difference = next(itertools.chain(_differences(reports, ""), _differences(reports, REPLAYED)), None)
     if not timed_out and (behind or difference):  # that is cause enough, and the silent may only be slow
         silent = []
@@ -69,7 +72,7 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
         return Diagnosis(error.__name__, text, [*difference.ranks, *silent], difference.tied, list(silent))
 
     # A rank that is itself waiting is held up by another, unless all are: then they wait for each other.
-    blamed = (_not_in_the_exchange(failure.rank, reports) if timed_out and not silent else {}) | behind
+    blamed = (_not_in_the_exchange(reports) if in_exchange and not silent else {}) | behind
     at_fault = {rank: why for rank, why in blamed.items() if reports[rank].activity not in (WAITING, EXCHANGING)}
     absent = [*at_fault, *silent]
     if timed_out and not absent:
@@ -141,10 +144,7 @@ def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Colle
     return found
 
 
-def _not_in_the_exchange(first: int, reports: Mapping[int, RankReport]) -> dict[int, str]:
-    """The ranks that may hold up `first`, if it waits in an exchange."""
-    if first not in reports or reports[first].activity != EXCHANGING:
-        return {}
+def _not_in_the_exchange(reports: Mapping[int, RankReport]) -> dict[int, str]:
     elsewhere = {rank: report for rank, report in reports.items() if report.activity != EXCHANGING}
     return {rank: f"is not in it: {_describe_activity(report)}" for rank, report in elsewhere.items()}
 

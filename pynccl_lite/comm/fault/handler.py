@@ -143,7 +143,7 @@ class FaultHandler:
     def wait_until_announced(self) -> None:
         """Return when this process and the other ranks know of the failure, so that garbage can deceive no one."""
         if self.lifecycle.failure is not None:
-            self._announced.wait(timing.ANNOUNCE_WAIT)
+            self._announced.wait(timing.KERNEL_HOLD if self.options.on_failure == "exit" else timing.ANNOUNCE_WAIT)
         if self.control and not self.lifecycle.is_closed():  # after closing, the goodbye has told them
             self.control.wait_for_diagnosis()
 

@@ -72,6 +72,12 @@ def test_an_exchange_is_held_up_by_the_ranks_that_wait_nowhere():
     assert "rank 1 is not in it: alive but elsewhere" in str(error)
 
 
+def test_a_rank_that_left_out_a_call_is_named_though_its_exchange_timed_out_first():
+    error = diagnose(report(sums(1), EXCHANGING), report(sums(1, 2)))
+    assert error.ranks == [0]
+    assert "rank 0 never arrived at collective 1" in str(error)
+
+
 def test_a_rank_that_is_behind_because_it_waits_in_an_exchange_is_only_a_victim():
     assert diagnose(report(sums(1, 2)), report(sums(1), EXCHANGING), report(sums(1), IDLE)).ranks == [2]
 

@@ -370,8 +370,16 @@ def test_with_on_failure_exit_no_kernel_ends_before_the_process_would(fake, leng
             unseen_launch(comm, ones(comm, lengths[comm.rank]))()
             events.append("kernel ended")
 
-    exit_process = mock.patch.object(announce, "exit_process", lambda _: events.append("exit"))
-    with exit_process, emulated_ranks(fake, 2, on_failure="exit") as on_all:
+    def exit_slowly(failure):
+        time.sleep(0.5)  # as when the record goes to a slow disk
+        events.append("exit")
+
+    exit_process = mock.patch.object(announce, "exit_process", exit_slowly)
+    with (
+        exit_process,
+        mock.patch("pynccl_lite.timing.ANNOUNCE_WAIT", 0),
+        emulated_ranks(fake, 2, on_failure="exit") as on_all,
+    ):
         on_all(ENABLE)
         on_all(shorten_timeout)
         on_all(replay)
