@@ -393,7 +393,7 @@ def exchange_batch_sizes(rank):
     from sglang.srt.runtime_context import get_parallel
 
     own = mock.Mock(num_dp_ranks=2, tp_size=1, cp_size=1)
-    own._get_local_tensor = own._get_fallback_tensor = lambda device: torch.zeros(8, dtype=torch.int64)
+    own._get_local_tensor = own._get_fallback_tensor = lambda device: torch.zeros(32, dtype=torch.int64)
     MLPSyncBatchInfo.all_gather(own, "cpu", get_parallel().tp_group.cpu_group)
 
 
