@@ -87,6 +87,9 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
         return Diagnosis(error.__name__, text, [*at_fault, *silent], absent=absent)
 
     # The reports show nothing wrong.
+    left = {rank: _describe_activity(report) for rank, report in reports.items() if report.activity == LEFT}
+    if left and "ncclRemoteError" in failure.text:  # NCCL can find a socket closed before a replay reaches its marker
+        return Diagnosis(PeerLostError.__name__, "\n".join(lines + _lines_by_text(left)), list(left), absent=list(left))
     if timed_out and not failure.ranks:  # a low-latency kernel names them itself
         lines.append("every rank is alive and made the same calls: suspect the network, a GPU, or another communicator")
     if failure.error in RANK_ERRORS:

@@ -214,6 +214,16 @@ def test_replay_fails_at_once_only_if_it_needs_a_rank_that_has_closed(fake, clos
     assert isinstance(failure_of(comms[stays]), pl.PeerLostError) and comms[stays].failure.ranks == [closer]
 
 
+@pytest.mark.parametrize("closer", [1, 0])
+def test_closed_rank_is_named_if_nccl_misses_it_before_the_replay_has_reached_a_marker(fake, closer):
+    comms, _ = ranks_with_graphs(fake, 2, timeout=math.inf)
+    comms[closer].close()
+    fake.set(FAKE_ASYNC_ERROR=6)
+    failure = failure_of(comms[1 - closer])
+    assert isinstance(failure, pl.PeerLostError) and failure.ranks == [closer]
+    assert "ncclRemoteError" in str(failure) and f"rank {closer} closed its communicator" in str(failure)
+
+
 def test_no_alarm_while_a_closing_rank_may_still_have_replays_queued(fake):
     comms, graphs = ranks_with_graphs(fake, 2, timeout=math.inf)
     graphs[0].replay(stops_at_marker=1)
