@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import threading
 from collections import defaultdict
 from unittest import mock
 
@@ -115,6 +116,18 @@ def test_a_wrong_gradient_scale_a_stray_buffer_and_a_leak_are_each_found(comm):
     assert wrong.pop("zero2") > 5e-3 > 1e-6 > max(wrong.values())
     stray = [(row["config"], row["rank"], row["other_bytes"]) for row in report.tables["allocations"]]
     assert [each for each in stray if each[2]] == [("zero1_zro", 1, 4000)]
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_a_model_that_another_thread_holds_for_a_moment_is_no_leak(comm):
+    class HeldRun(ShardedRun):
+        def update(self):
+            super().update()
+            threading.Timer(0.2, id, [self.model]).start()
+
+    with mock.patch("pynccl_lite.bench.zero.measure.ShardedRun", HeldRun):
+        assert "memory_released" not in failures(small_study(comm).checks)
 
 
 def test_a_scale_that_every_stage_shares_fails_the_command_which_still_writes_its_results(tmp_path):

@@ -22,6 +22,8 @@ from .workload import ShardedRun, Workload
 
 # Idle time at each end of a trace, which drops any kernel that seems, by the GPU's clock, to lie outside it.
 _MARGIN_SECONDS = 0.05
+# For another thread to let go of a model, before its memory counts as left behind.
+_RELEASE_SECONDS = 0.5
 
 RangeMarker = Callable[[str], AbstractContextManager[Any]]  # gives a block that a profiler shows under that name
 
@@ -123,6 +125,9 @@ class _StudyRecorder:
     def record_leftover_memory(self, config: ZeroConfig, replicate: int) -> None:
         """Record what a run has left allocated, now that its model is dropped."""
         gc.collect()
+        if self._allocated() > self._meter.workspace:  # autograd's thread drops a backward pass only after its return
+            time.sleep(_RELEASE_SECONDS)
+            gc.collect()
         self._record("releases", config, replicate=replicate, left_bytes=self._allocated() - self._meter.workspace)
 
     def train_and_inspect(self, config: ZeroConfig) -> list[Tensor]:
