@@ -190,7 +190,8 @@ class Channel {
   // While the kernel runs, no work after it on the stream can read its NaN.
   __device__ void hold() const {
     const u64 until = nanoseconds() + load_relaxed(&team.status->hold_ns);
-    while (!__any_sync(ALL_LANES, nanoseconds() >= until || load_relaxed(&team.status->stop))) {
+    // Not ||, whose branch would let the lanes vote apart.
+    while (!__any_sync(ALL_LANES, (nanoseconds() >= until) | load_relaxed(&team.status->stop))) {
     }
   }
 };
