@@ -45,6 +45,8 @@ PTX = b""".version 6.0
 
 
 class _Marker(Structure):
+    """The argument of the kernel that writes how many calls have begun."""
+
     _fields_ = (("address", c_void_p), ("begun", c_uint32))
 
 
