@@ -63,7 +63,7 @@ def diagnosis_wait(world_size: int) -> float:
 
 # Under on_failure="exit", the most that an abort, or a low-latency kernel that has given up, waits for the exit.
 # Must: exceed WATCHDOG_TICK, `diagnosis_wait` and ANNOUNCE_WAIT together.
-KERNEL_HOLD = 10.0
+EXIT_HOLD = 10.0
 # Otherwise, the most that an abort waits for the log line and the saved record.
 ANNOUNCE_WAIT = 3.0
 # From the announcement to the abort, for the other ranks to act on it: a stopped kernel may send them garbage.

@@ -31,7 +31,7 @@ def test_idle_and_busy_connections_give_up_a_silent_machine_alike():
 
 
 def test_kernel_holds_its_stream_until_the_process_has_exited():
-    assert timing.WATCHDOG_TICK + timing.diagnosis_wait(8) + timing.ANNOUNCE_WAIT < timing.KERNEL_HOLD
+    assert timing.WATCHDOG_TICK + timing.diagnosis_wait(8) + timing.ANNOUNCE_WAIT < timing.EXIT_HOLD
 
 
 def test_faults_are_named_within_the_times_in_the_manual():

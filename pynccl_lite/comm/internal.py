@@ -78,10 +78,10 @@ def names_ranks(comm: Communicator) -> bool:
     return core_of(comm).faults.control is not None
 
 
-def share_places(comm: Communicator, group: str) -> None:
+def gather_processes(comm: Communicator, group: str) -> None:
     """On all ranks: have the log line of a failure say which process each rank that it names is, and of which group."""
     own = f"process {os.getpid()} on {socket.gethostname()}, in {group}"
-    core_of(comm).faults.places = comm.all_gather_json(own)
+    core_of(comm).faults.processes = comm.all_gather_json(own)
 
 
 def exchange_watch(comm: Communicator) -> ExchangeWatch:

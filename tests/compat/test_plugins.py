@@ -209,7 +209,7 @@ def test_ranks_may_be_further_apart_than_the_timeout_only_while_they_start(comm)
 def test_a_rank_that_stays_out_of_an_engines_exchange_is_named_with_its_process(comm):
     pids = comm.all_gather_json(os.getpid())
     pynccl = InAnEngine(StatelessGroup(comm), "cpu", timeout=0.2, on_failure="raise")
-    pynccl.enter_group("the tp group", needs_plugin=True)
+    pynccl.identify_ranks("the tp group", needs_plugin=True)
     with pynccl.watch_exchange("a slow start", math.inf):
         time.sleep(0.8)
     assert pynccl.failure is None

@@ -17,7 +17,7 @@ from ...errors import Error
 from .flight_recorder import FlightRecorder
 
 FOLDER_VARIABLE = "PYNCCL_LITE_RECORD_DIR"
-_MAX_PLACES = 8
+_MAX_PROCESS_LINES = 8
 
 log = logging.getLogger("pynccl_lite")
 
@@ -56,10 +56,10 @@ def save_record(
     return Path(path)
 
 
-def log_failure(identity: Identity, recorder: FlightRecorder | None, failure: Error, places: Sequence[str]) -> None:
+def log_failure(identity: Identity, recorder: FlightRecorder | None, failure: Error, processes: Sequence[str]) -> None:
     """Save the record, if there is one, and log the failure with the file's path and where the named ranks run."""
-    named = getattr(failure, "ranks", ()) if places else ()
-    found_at = "".join(f"\nrank {rank} is {places[rank]}" for rank in named[:_MAX_PLACES])
+    named = getattr(failure, "ranks", ()) if processes else ()
+    found_at = "".join(f"\nrank {rank} is {processes[rank]}" for rank in named[:_MAX_PROCESS_LINES])
     saved = ""
     if recorder:
         try:

@@ -72,7 +72,9 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
         return Diagnosis(error.__name__, text, [*difference.ranks, *silent], difference.tied, list(silent))
 
     # A rank that is itself waiting is held up by another, unless all are: then they wait for each other.
-    blamed = (_not_in_the_exchange(reports) if in_exchange and not silent else {}) | behind
+    blamed = behind
+    if in_exchange and not silent:
+        blamed = {rank: f"is not in it: {_describe_activity(report)}" for rank, report in reports.items()} | behind
     at_fault = {rank: why for rank, why in blamed.items() if reports[rank].activity not in (WAITING, EXCHANGING)}
     absent = [*at_fault, *silent]
     if timed_out and not absent:
@@ -145,11 +147,6 @@ def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Colle
                 if reports[rank].activity == WAITING:
                     waiters.append(rank)
     return found
-
-
-def _not_in_the_exchange(reports: Mapping[int, RankReport]) -> dict[int, str]:
-    elsewhere = {rank: report for rank, report in reports.items() if report.activity != EXCHANGING}
-    return {rank: f"is not in it: {_describe_activity(report)}" for rank, report in elsewhere.items()}
 
 
 def _last_in_replays(reports: Mapping[int, RankReport]) -> dict[int, str]:

@@ -55,7 +55,7 @@ class FaultHandler:
         self.activity = Activity()
         self.recorder = FlightRecorder() if options.watch else None
         self.control: ControlClient | None = None
-        self.places: Sequence[str] = ()  # where each rank runs, if that is known, for the log
+        self.processes: Sequence[str] = ()  # each rank's pid and host in words, if they are known, for the log
         self._mesh = mesh
         self._mesh_axes: list[Callable[[BaseException], None]] = []  # if it is the root of meshes: how to fail them
         self._announced = threading.Event()
@@ -111,7 +111,7 @@ class FaultHandler:
             return
         if not self._record(failure):
             return
-        announce.log_failure(self.identity, self.recorder, failure, self.places)
+        announce.log_failure(self.identity, self.recorder, failure, self.processes)
         policy = self.options.on_failure
         if policy == "exit":
             announce.exit_process(failure)
@@ -143,7 +143,7 @@ class FaultHandler:
     def wait_until_announced(self) -> None:
         """Return when this process and the other ranks know of the failure, so that garbage can deceive no one."""
         if self.lifecycle.failure is not None:
-            self._announced.wait(timing.KERNEL_HOLD if self.options.on_failure == "exit" else timing.ANNOUNCE_WAIT)
+            self._announced.wait(timing.EXIT_HOLD if self.options.on_failure == "exit" else timing.ANNOUNCE_WAIT)
         if self.control and not self.lifecycle.is_closed():  # after closing, the goodbye has told them
             self.control.wait_for_diagnosis()
 

@@ -105,7 +105,7 @@ class EngineCommunicator(ExtendedDropIn):
         _set_timeouts()
         return super()._add(communicator, uid)
 
-    def enter_group(self, group: str, needs_plugin: bool) -> None:
+    def identify_ranks(self, group: str, needs_plugin: bool) -> None:
         """On all ranks, once the engine has made the group: learn which process each rank is.
 
         Raises:
@@ -114,7 +114,7 @@ class EngineCommunicator(ExtendedDropIn):
         if not self.available:
             return
         if internal.names_ranks(self.communicator):
-            run_patiently(internal.share_places, self.communicator, group)
+            run_patiently(internal.gather_processes, self.communicator, group)
         elif needs_plugin:
             raise Error(f"a rank of {group} lacks the plugin. Set {VARIABLE} on every machine.")
 

@@ -100,7 +100,7 @@ def _make_group(original: Callable[..., None], group: Any, *args: Any, **kwargs:
     elif not isinstance(ours, PyNcclCommunicator):
         raise SGLANG.changed("GroupCoordinator.pynccl_comm is not our communicator")
     elif ours.available:
-        ours.enter_group(f"SGLang's {name} group", needs_plugin=True)  # its eager calls would go to torch.distributed
+        ours.identify_ranks(f"SGLang's {name} group", needs_plugin=True)  # or its eager calls go past us
         # SGLang turns to torch.distributed while it is disabled. That suits a pipeline, whose stages may wait long.
         ours.disabled = name == "pp"
 

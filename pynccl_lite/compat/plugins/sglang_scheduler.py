@@ -58,7 +58,7 @@ def _hook_scheduler() -> None:
     slow_requests = tuple(SGLANG.find(f"{_SCHEDULER}:{name}") for name in _SLOW_REQUESTS)
     patient_batches = PATIENT_BATCHES  # that are left
     get_parallel, get_device = (SGLANG.find(f"{_CONTEXT}:{name}") for name in ("get_parallel", "get_device"))
-    takes_requests_apart = SGLANG.find(f"{_COMPONENTS}.request_receiver:is_control_broadcast_local")
+    is_control_broadcast_local = SGLANG.find(f"{_COMPONENTS}.request_receiver:is_control_broadcast_local")
 
     def run_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal patient_batches
@@ -73,7 +73,7 @@ def _hook_scheduler() -> None:
         ours = parallel.tp_group.pynccl_comm
         if ours is None or not ours.available or parallel.pp_size > 1:  # a stage's leader also waits for other stages
             return original(*args, **kwargs)
-        if patient_batches == PATIENT_BATCHES or takes_requests_apart():  # a peer may be in a slow phase
+        if patient_batches == PATIENT_BATCHES or is_control_broadcast_local():  # a peer may be in a slow phase
             limit = math.inf
         else:
             limit = get_device().watchdog_timeout if patient_batches else 0

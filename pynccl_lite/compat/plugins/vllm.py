@@ -120,7 +120,7 @@ def _only_communicator_of(device_communicator: Any) -> PyNcclCommunicator:
 def _start(ours: PyNcclCommunicator, group: str, mode: Mode) -> None:
     """The main group is the tensor-parallel one, or else the first that has several ranks."""
     global _has_reported
-    ours.enter_group(f"vLLM's {group} group", needs_plugin=group == "tp")  # only there has vLLM kernels of its own
+    ours.identify_ranks(f"vLLM's {group} group", needs_plugin=group == "tp")  # vLLM's own kernels are only there
     if group != "tp" and _has_reported:
         return
     _has_reported = True

@@ -50,7 +50,7 @@ class Team:
 
     def hold_for_exit(self) -> None:
         """Have a kernel that gives up hold its stream, so that the process ends before it reads the NaN."""
-        self._status.hold_ns = int(timing.KERNEL_HOLD * 1e9)
+        self._status.hold_ns = int(timing.EXIT_HOLD * 1e9)
 
     def compile(self, step: Step, two_shot: bool | None = None) -> Bind:
         if two_shot is None:

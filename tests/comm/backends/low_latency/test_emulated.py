@@ -387,7 +387,7 @@ def test_with_on_failure_exit_no_kernel_ends_before_the_process_would(fake, leng
 
 
 def test_a_kernel_that_holds_its_stream_has_a_deadline(fake):
-    with mock.patch("pynccl_lite.timing.KERNEL_HOLD", 0.5), emulated_ranks(fake, 2, on_failure="exit") as on_all:
+    with mock.patch("pynccl_lite.timing.EXIT_HOLD", 0.5), emulated_ranks(fake, 2, on_failure="exit") as on_all:
         on_all(ENABLE)
         comm = on_all.comms[0]
         comm._core.backend.watchdog.stop()  # as when C code holds the GIL
