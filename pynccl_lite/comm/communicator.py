@@ -64,6 +64,9 @@ class Communicator:
     On a GPU they only enqueue: on `stream`, else on `change_state`'s, else on the array library's current one. A
     `stream` is torch's or CuPy's, an object with `__cuda_stream__`, or a raw handle.
 
+    While one thread is in a call, a `group()` or a capture, another's call raises `ArgumentError` and does nothing. Any
+    thread may use `synchronize`, `failure`, `history`, `abort` and `close`.
+
     Beside the errors that a method lists, any that communicates raises `ClosedError` after the end, `DisabledError`
     while disabled, and the communicator's `failure` once it has one: a `CollectiveTimeoutError`, `PeerLostError`,
     `MismatchError` or `NcclError`.

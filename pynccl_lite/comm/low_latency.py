@@ -28,16 +28,18 @@ _NAME = "enable_low_latency"
 
 def enable(comm: Ranks, core: Core, max_bytes: object) -> None:
     core.dispatcher.require_enabled(_NAME)
-    require_eager(core.dispatcher, _NAME, "it waits for the other ranks")
-    with agreement.local_checks(comm, _NAME):
-        limit = DEFAULT_MAX_BYTES if max_bytes is None else integer(max_bytes)
-        if isinstance(max_bytes, bool) or not 0 < limit <= abi.MAX_BYTES:
-            raise ArgumentError(f"max_bytes is {max_bytes!r}, expected None or an integer from 1 to 2**30")
-    agreement.require_same(comm, _NAME, ", ".join([f"max_bytes={limit}", *core.dispatcher.windows.registered_names()]))
-    if core.backend.low_latency_bytes is None:
-        _start_kernels(comm, core, _on_all(comm, lambda: _suitable(core.backend)))
-    core.backend.low_latency_bytes = limit
-    core.dispatcher.forget_plans()
+    with core.dispatcher.claim(_NAME):
+        require_eager(core.dispatcher, _NAME, "it waits for the other ranks")
+        with agreement.local_checks(comm, _NAME):
+            limit = DEFAULT_MAX_BYTES if max_bytes is None else integer(max_bytes)
+            if isinstance(max_bytes, bool) or not 0 < limit <= abi.MAX_BYTES:
+                raise ArgumentError(f"max_bytes is {max_bytes!r}, expected None or an integer from 1 to 2**30")
+        windows = core.dispatcher.windows.registered_names()
+        agreement.require_same(comm, _NAME, ", ".join([f"max_bytes={limit}", *windows]))
+        if core.backend.low_latency_bytes is None:
+            _start_kernels(comm, core, _on_all(comm, lambda: _suitable(core.backend)))
+        core.backend.low_latency_bytes = limit
+        core.dispatcher.forget_plans()
 
 
 def _suitable(backend: Backend) -> NcclBackend:

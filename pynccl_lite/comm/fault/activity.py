@@ -30,6 +30,8 @@ class Activity:
 
     def __init__(self) -> None:
         self.launching = False  # a thread is handing a call to the backend, which must not be freed under it
+        self.owner = 0  # the thread that has a `Claim` on the communicator, if any
+        self.capturer = 0  # the thread that has it in `pl.capture`, if any
         self.waiting = False  # a thread is in a call that waits, such as `barrier`
         self.exchange: tuple[str, Deadline] | None = None  # the name and deadline of a wait in `ExchangeWatch`
         self.has_plain_graph = False  # whether one has ever captured a call. Its replays are not in the recorder.

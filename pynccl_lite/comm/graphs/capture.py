@@ -12,6 +12,7 @@ from ..backends.nccl.backend import NcclBackend
 from ..communicator import Communicator, core_of
 from ..ops.blocking import blocking_call
 from ..ops.calls import in_group
+from ..ops.claim import Claim, capturing
 from .cuda_graph import DriverGraph, Pool, Temporaries, TorchGraph
 from .graph import CapturedGraph, Graph
 
@@ -40,17 +41,19 @@ def capture(*comms: Communicator, pool: Any = None) -> Iterator[Graph]:
     pool = _as_pool(pool)
     cores = [core_of(comm) for comm in comms]
     captured = CapturedGraph([core.dispatcher for core in cores], pool)
-    for core in cores:
-        with blocking_call(core.dispatcher, "capture"):
-            pass  # only to synchronize
-    _meet_other_threads(backend)
     temporaries = Temporaries(pool)
     stream = backend.streams.own
     with ExitStack() as stack:
-        for core in cores:
-            stack.enter_context(core.dispatcher.override(capture=functools.partial(captured.add, temporaries)))
-            if core.backend.watchdog:
-                stack.enter_context(core.backend.watchdog.watched_capture())
+        with Claim([core.backend for core in cores], "capture"):
+            for core in cores:
+                with blocking_call(core.dispatcher, "capture"):
+                    pass  # only to synchronize
+            _meet_other_threads(backend)
+            for core in cores:
+                stack.enter_context(capturing(core.faults.activity))
+                stack.enter_context(core.dispatcher.override(capture=functools.partial(captured.add, temporaries)))
+                if core.backend.watchdog:
+                    stack.enter_context(core.backend.watchdog.watched_capture())
         if cupy := sys.modules.get("cupy"):
             if pool.cupy is None:  # a pool of its own, or CuPy would later hand the graph's temporaries to other arrays
                 pool.cupy = cupy.cuda.MemoryPool()

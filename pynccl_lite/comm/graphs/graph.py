@@ -11,6 +11,7 @@ from ..arrays.streams import StreamTracker, switched_stream
 from ..backends.base import Enqueue
 from ..fault.flight_recorder import OpInfo, replay_of
 from ..ops.calls import OpCall, in_group
+from ..ops.claim import Claim
 from ..ops.dispatch import Dispatcher
 from ..ops.launch import Launcher, StreamUse
 from .cuda_graph import DriverGraph, Pool, Temporaries, TorchGraph
@@ -22,6 +23,7 @@ class CapturedGraph:
     def __init__(self, dispatchers: Sequence[Dispatcher], pool: Pool) -> None:
         self.pool = pool
         self._dispatchers = dispatchers
+        self._backends = [dispatcher.backend for dispatcher in dispatchers]
         self._calls: dict[Launcher, list[OpInfo]] = {dispatcher.launcher: [] for dispatcher in dispatchers}
         self._replay_records: dict[Launcher, list[OpInfo]] = {}  # what each replay enters in the flight recorders
         self._arrays: list[Any] = []
@@ -76,7 +78,8 @@ class CapturedGraph:
         for launcher, records in reversed(self._replay_records.items()):
             # A communicator with no call in the graph has nothing to time.
             launch = launcher.wrap_batch("replay", records, {handle: use} if records else {}, launch)
-        launch()
+        with Claim(self._backends, "replay"):
+            launch()
         for launcher in self._replay_records:
             if stream is None:
                 _streams_of(launcher).note_current(handle)

@@ -1,7 +1,7 @@
 """The calls that wait for their result, such as `barrier` and `split`. They can be neither grouped nor captured."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ...cluster.deadline import Deadline
 from ...errors import ArgumentError, Error
@@ -26,35 +26,36 @@ def blocking_call(
         dispatcher.require_enabled(op_name)
     else:
         faults.require_open(op_name)
-    require_eager(dispatcher, op_name, "it waits for its result")
-    try:
-        faults.activity.waiting = True
-        with launcher.nvtx_range(op_name):
-            try:
-                if collective:
-                    wait_for_side_stream(backend)
-                backend.wait(deadline or backend.stream_deadline())
-            except Error as error:  # an interrupt here leaves the ranks in step
-                raise launcher.handle_error(error) from None
-            deadline = deadline or faults.deadline()
-            if collective:
-                launcher.compare_with_other_ranks(collective, deadline)
-                if faults.recorder:
-                    faults.recorder.write(collective)
-            try:
-                with backend.together(op_name, [collective] if collective else [], deadline):
-                    yield deadline
-            except BaseException as error:
-                if collective or isinstance(error, Error):
+    with nullcontext() if op_name == "synchronize" else dispatcher.claim(op_name):  # any thread may wait
+        require_eager(dispatcher, op_name, "it waits for its result")
+        try:
+            faults.activity.waiting = True
+            with launcher.nvtx_range(op_name):
+                try:
+                    if collective:
+                        wait_for_side_stream(backend)
+                    backend.wait(deadline or backend.stream_deadline())
+                except Error as error:  # an interrupt here leaves the ranks in step
                     raise launcher.handle_error(error) from None
-                raise
-    finally:
-        faults.activity.waiting = False
+                deadline = deadline or faults.deadline()
+                if collective:
+                    launcher.compare_with_other_ranks(collective, deadline)
+                    if faults.recorder:
+                        faults.recorder.write(collective)
+                try:
+                    with backend.together(op_name, [collective] if collective else [], deadline):
+                        yield deadline
+                except BaseException as error:
+                    if collective or isinstance(error, Error):
+                        raise launcher.handle_error(error) from None
+                    raise
+        finally:
+            faults.activity.waiting = False
 
 
 def require_eager(dispatcher: Dispatcher, op_name: str, reason: str) -> None:
     """Refuse a call inside `group()`, or inside anyone's graph capture."""
-    if dispatcher.collector or in_group():
+    if in_group():
         raise ArgumentError(f"{op_name}: {reason}, so it cannot be inside group()")
     streams = dispatcher.backend.streams
     if streams and any(map(streams.capturing, (streams.own.ptr, *current_streams(dispatcher.backend.device)))):
@@ -76,10 +77,11 @@ def compare_without_waiting(dispatcher: Dispatcher, op_name: str, text: str) -> 
         with blocking_call(dispatcher, op_name, OpInfo(op_name)):
             return _compare_through_backend(dispatcher, text)
     dispatcher.require_enabled(op_name)
-    try:
-        return control.check(OpInfo(op_name, op=text), dispatcher.faults.deadline()) is None
-    except BaseException as error:
-        raise dispatcher.launcher.handle_error(error) from None
+    with dispatcher.claim(op_name):
+        try:
+            return control.check(OpInfo(op_name, op=text), dispatcher.faults.deadline()) is None
+        except BaseException as error:
+            raise dispatcher.launcher.handle_error(error) from None
 
 
 def _compare_through_backend(dispatcher: Dispatcher, text: str) -> bool:

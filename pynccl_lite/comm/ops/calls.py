@@ -51,6 +51,7 @@ class _OpenGroup(threading.local):
     """The calls queued in this thread's outermost `group()`, whichever communicator's. None outside a group."""
 
     calls: list[OpCall] | None = None
+    claims: ExitStack | None = None  # on the communicators of all groups in it, until it has launched
 
 
 open_group = _OpenGroup()

@@ -14,6 +14,7 @@ from ..backends.base import Backend, Work
 from ..lifecycle import RUNNING
 from .cache import BoundOp, CompiledOp, OpCache
 from .calls import MemoryRange, OpCall, launch_calls
+from .claim import Claim
 from .launch import Launcher, PreparedModes
 from .plans import SHAPE_BLIND, Planner, scatter
 from .rms_norm import all_reduce_rms_norm
@@ -65,6 +66,9 @@ class Dispatcher:
         always_slow = self.faults.options.check or self.launcher.annotates or self.backend.has_thread_ranks
         refuses = self.suspended or not self.enabled
         return self.collector is None and self.capture is None and not (always_slow or refuses)
+
+    def claim(self, op_name: str) -> Claim:
+        return Claim((self.backend,), op_name)
 
     def require_awake(self, op_name: str) -> None:
         self.faults.require_open(op_name)
@@ -219,10 +223,13 @@ class Dispatcher:
 
     def submit(self, call: OpCall) -> None:
         """Hand the call to the collector if there is one, and else launch it."""
-        if self.collector:
-            self.collector(call)
-            return
-        call = self.admit(call)
+        with self.claim(call.op.name):
+            if self.collector:
+                self.collector(call)
+            else:
+                self._launch_alone(self.admit(call))
+
+    def _launch_alone(self, call: OpCall) -> None:
         op, work = call.op, call.work
         if op.needs_group:
             raise ArgumentError(

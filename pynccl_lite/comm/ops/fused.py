@@ -32,11 +32,12 @@ def all_reduce_rms_norm(
         dispatcher.run(*arguments)
         return
     dispatcher.faults.require_open(_NAME)
-    call = prepared.collect(dispatcher, dispatcher.run, *arguments)
-    of_x, of_residual = call.ranges
-    of_weight = MemoryRange(call.op.plan.weight.start, call.op.plan.weight.stop, written=False)
-    ranges = of_x._replace(written=True), of_residual, of_weight
-    dispatcher.submit(replace(call, weight=weight, ranges=ranges, result=(x, residual)))
+    with dispatcher.claim(_NAME):
+        call = prepared.collect(dispatcher, dispatcher.run, *arguments)
+        of_x, of_residual = call.ranges
+        of_weight = MemoryRange(call.op.plan.weight.start, call.op.plan.weight.stop, written=False)
+        ranges = of_x._replace(written=True), of_residual, of_weight
+        dispatcher.submit(replace(call, weight=weight, ranges=ranges, result=(x, residual)))
 
 
 def _check_tensors(x: Any, residual: Any, weight: Any) -> None:

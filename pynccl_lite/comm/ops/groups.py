@@ -4,15 +4,15 @@ NCCL cannot cancel an open group, so calls queue here and reach it only when the
 """
 
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from ...errors import ArgumentError
 from ..backends.base import Backend
 from ..backends.steps import has_own_kernel, runs_as_sends
 from .calls import OpCall, launch_calls, open_group
+from .claim import Claim
 from .dispatch import Dispatcher
 
 
@@ -20,27 +20,23 @@ from .dispatch import Dispatcher
 def group(dispatcher: Dispatcher) -> Iterator[None]:
     """Groups nest, across communicators too. They share the outermost one's queue, and that one launches."""
     dispatcher.faults.require_open("group")
-    outer = open_group.calls
+    outer, outer_claims = open_group.calls, open_group.claims
     calls = [] if outer is None else outer
     first_own = len(calls)
-    thread = threading.get_ident()
-
-    def queue(call: OpCall) -> None:
-        if threading.get_ident() != thread:
-            raise ArgumentError(f"{call.op.name}: another thread has a group open on this communicator")
-        calls.append(dispatcher.admit(call))
-
-    try:
-        open_group.calls = calls
-        with dispatcher.override(collector=queue):
-            yield
-    except BaseException:
-        del calls[first_own:]
-        raise
-    finally:
-        open_group.calls = outer
-    if outer is None:
-        _launch(calls)
+    with ExitStack() as own_claims:
+        claims = outer_claims or own_claims
+        claims.enter_context(dispatcher.claim("group"))
+        try:
+            open_group.calls, open_group.claims = calls, claims
+            with dispatcher.override(collector=lambda call: calls.append(dispatcher.admit(call))):
+                yield
+        except BaseException:
+            del calls[first_own:]
+            raise
+        finally:
+            open_group.calls, open_group.claims = outer, outer_claims
+        if outer is None:
+            _launch(calls)
 
 
 class CallQueue:
@@ -58,7 +54,8 @@ class CallQueue:
         """Close it, and launch its calls, or leave them to the group around it."""
         self.close()
         if open_group.calls is None:
-            _launch(self.calls)
+            with Claim([call.backend for call in self.calls], "group"):
+                _launch(self.calls)
         else:
             open_group.calls += self.calls
 

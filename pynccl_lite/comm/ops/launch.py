@@ -1,14 +1,14 @@
 """The sequence around a backend's call. Other threads rely on its order:
 
-1. Set `launching`, and only then look at the state. The teardown thread does the opposite: it waits for the state to
-   change, and then for `launching` to clear. So a call either is refused, or ends before the communicator is freed.
+1. Refuse the call if another thread is in the communicator, as claim.py explains. Otherwise set `launching`, and only
+   then look at the state. The teardown thread does the opposite: it waits for the state to change, and then for
+   `launching` to clear. So a call either is refused, or ends before the communicator is freed.
 2. Enter the call in the flight recorder, before anything that can block.
 3. Open or join a watchdog span, which names the recorder's last entry.
 4. Enqueue the call.
 5. Record the span's end.
 6. Clear `launching`. After an error this follows the diagnosis, or the other ranks would hear that this one is idle.
-   Only the launch that set it clears it: not one that `wrap_batch` has nested in it, nor a call that an `on_failure`
-   function tries meanwhile.
+   Only the launch that set it clears it: not one that `wrap_batch` has nested in it.
 
 Every data call and replay goes through `Launcher.launch`, except prepared calls. One more Python call would add a tenth
 to their cost, so `Launcher.prepare` has a copy, just below it. tests/comm/ops/test_launch.py holds both to this order.
@@ -28,6 +28,7 @@ from ..fault.flight_recorder import COLLECTIVES, OpInfo
 from ..fault.watchdog import JoinSpan, RecordEvent, no_event
 from ..lifecycle import RUNNING
 from .cache import CompiledOp, Launchable
+from .claim import require_claim
 from .windows import Forecast
 
 
@@ -62,6 +63,8 @@ class Launcher:
         """Run the sequence. `keep_alive` is the user's object for the stream, if there is one."""
         activity = self._activity
         was_launching = activity.launching
+        if was_launching or activity.owner:
+            require_claim(self.backend, op.name)
         try:
             activity.launching = True
             if self._lifecycle.state is not RUNNING:
@@ -112,6 +115,8 @@ class Launcher:
                 slow_path()
                 return result
             was_launching = activity.launching
+            if was_launching or activity.owner:
+                require_claim(self.backend, op.name)
             try:
                 activity.launching = True
                 if lifecycle.state is not RUNNING:
@@ -144,6 +149,7 @@ class Launcher:
         """A function that launches an `enqueue` of any number of calls: a group, a replay, or a call on the slow path.
 
         It nests one `launch` for each stream. For a batch of several communicators, wrap the result in the next one's.
+        Where launches nest, the caller must have a `Claim` on all their communicators.
         """
         if self.backend.has_thread_ranks:
             enqueue = functools.partial(self._with_other_threads, op_name, calls, enqueue)

@@ -15,7 +15,7 @@ def collect(dispatcher: Dispatcher, method: Callable[..., Any], /, *args: Any, *
     """The call that a data method would make, without making it."""
     dispatcher.faults.require_open("prepare")
     calls: list[OpCall] = []
-    with dispatcher.override(collector=calls.append):
+    with dispatcher.claim("prepare"), dispatcher.override(collector=calls.append):
         method(*args, **kwargs)
     return calls[0]
 

@@ -71,7 +71,7 @@ def test_group_refuses_what_cannot_run_as_one(comm, xp):
         thread = threading.Thread(target=lambda: errors.append(pytest.raises(pl.ArgumentError, comm.all_reduce, x)))
         thread.start()
         thread.join()
-        errors[0].match("another thread has a group open")
+        errors[0].match("another thread is in a call or a group")
     xp.expect(comm.all_reduce(x), [2, 4, 6])
 
 
