@@ -5,6 +5,14 @@ Each "Must" below is a test in tests/test_timing.py, as are the times that docs/
 
 DEFAULT_TIMEOUT = 600.0
 
+# The clock
+
+# Between the beats of the clock's thread.
+CLOCK_BEAT = 0.1
+# The most that counts of the time between two beats. For the rest, the process is taken to have been suspended.
+# Must: exceed two beats, so that one that is late on a busy machine loses no time.
+CLOCK_GAP = 0.3
+
 # The rendezvous
 
 # For a new connection to say which rank it is, before rank 0 drops it.

@@ -4,6 +4,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import subprocess
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,12 @@ def until(condition, seconds=10):
     while not condition():
         assert time.monotonic() < end
         time.sleep(0.01)
+
+
+def suspend(seconds, *pids):
+    """Stop these processes, or else this one, as a scheduler would. Returns once they run again."""
+    names = " ".join(map(str, pids or [os.getpid()]))
+    subprocess.run(["sh", "-c", f"kill -STOP {names}; sleep {seconds}; kill -CONT {names}"], check=True)
 
 
 def let_the_watchdog_look(comm, times=2):

@@ -13,6 +13,10 @@ def test_rank_outwaits_a_coordinator_that_waits_for_a_stopped_rank(world_size):
     assert timing.diagnosis_wait(world_size) > timing.report_wait(world_size) + timing.SEND_WAIT
 
 
+def test_late_beat_loses_no_time():
+    assert timing.CLOCK_GAP > 2 * timing.CLOCK_BEAT
+
+
 def test_call_that_finished_before_a_death_is_seen_to():
     assert timing.DEATH_GRACE > timing.WATCHDOG_TICK
 

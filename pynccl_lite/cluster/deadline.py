@@ -1,12 +1,12 @@
 """The moment at which a wait gives up."""
 
 import threading
-import time
 from collections.abc import Callable
 from numbers import Real
 
 from .. import timing
 from ..errors import ArgumentError
+from . import clock
 
 
 def checked_timeout(seconds: object) -> float:
@@ -16,23 +16,26 @@ def checked_timeout(seconds: object) -> float:
 
 
 class Deadline:
-    """A time `seconds` from now, which may be infinite. It also passes, at once, when `is_cancelled` says so."""
+    """A time `seconds` from now, which may be infinite. It also passes, at once, when `is_cancelled` says so.
+
+    Its time is that of `clock`, which can fall behind the system's. So when a wait for `left()` ends, ask `passed`.
+    """
 
     def __init__(self, seconds: float, is_cancelled: Callable[[], bool] | None = None) -> None:
         self.seconds = seconds
         self.is_cancelled = is_cancelled
-        self._end = time.monotonic() + seconds
+        self._end = clock.now() + seconds
 
     def __str__(self) -> str:
         return spell_seconds(self.seconds)
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() >= self._end or (self.is_cancelled is not None and self.is_cancelled())
+        return clock.now() >= self._end or (self.is_cancelled is not None and self.is_cancelled())
 
     def left(self, at_most: float = 1e6) -> float:
         """Seconds left, in the range that sockets and locks accept: 0 would mean "do not block"."""
-        return max(1e-3, min(at_most, self._end - time.monotonic()))
+        return max(1e-3, min(at_most, self._end - clock.now()))
 
     def remaining(self) -> float:
         """Seconds left, to tell another rank. JSON has no infinity, so that is some 30 years."""

@@ -5,6 +5,8 @@ import threading
 import weakref
 from enum import Enum
 
+from ..cluster import clock
+
 
 class CommState(Enum):
     """Calls are accepted in RUNNING alone."""
@@ -35,7 +37,7 @@ _all: "weakref.WeakSet[Lifecycle]" = weakref.WeakSet()
 
 
 class Lifecycle:
-    """A communicator's state, and its failure if it has one. It calls no other object, and any thread may use it.
+    """A communicator's state, and its failure if any. It holds the clock until it is closed. Any thread may use it.
 
     An event that `TRANSITIONS` does not allow is ignored, so of threads that race to fail or to close it, one wins.
     """
@@ -48,6 +50,7 @@ class Lifecycle:
         self._owner = os.getpid()
         self._changed = threading.Condition()
         _all.add(self)
+        clock.hold(self)
 
     # Events
 
@@ -87,6 +90,8 @@ class Lifecycle:
             if state not in TRANSITIONS[self.state]:
                 return False
             self.state = state
+            if not TRANSITIONS[state]:
+                clock.release(self)
             self._changed.notify_all()
             return True
 

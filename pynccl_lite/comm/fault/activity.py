@@ -1,9 +1,9 @@
 """What a rank is doing with a communicator right now. It tells a rank that is held up from one that holds others up."""
 
-import time
 from dataclasses import dataclass
 
 from ... import timing
+from ...cluster import clock
 from ...cluster.deadline import Deadline
 from .flight_recorder import COLLECTIVES, IDLE, QUEUED, WAITING, Entry, FlightRecorder, Turns
 from .replays import Replays
@@ -71,7 +71,7 @@ class Activity:
             return None
         turns, spans = recorder.made(), list(self.spans)
         began = spans[0].running_since if spans else None
-        if began is None or time.monotonic() - began < timing.DELIVERY_WAIT:
+        if began is None or clock.now() - began < timing.DELIVERY_WAIT:
             return {}
         # A server's recv may wait for hours, in one span with earlier calls that have long finished.
         last = recorder.entries[-1][0]

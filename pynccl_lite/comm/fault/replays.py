@@ -2,11 +2,11 @@
 
 import itertools
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...cluster import clock
 from .flight_recorder import CAPACITY, REPLAYED, OpInfo, Replayed, Turns, checksum
 from .markers import Chain, Snapshot
 
@@ -66,7 +66,7 @@ class Replays:
         with self._lock:
             running = self.running()
             turns = {track: turn for track, turn in self._counted().items() if turn}
-            quiet = time.monotonic() - self._last_change
+            quiet = clock.now() - self._last_change
         # The order of finished replays is not known. One that stands still has the latest turns, unless there are two.
         if len(running) != 1:
             return Replayed(turns, [], quiet)
@@ -96,7 +96,7 @@ class Replays:
         seen = chain.board.snapshot()
         if seen.data == self._seen.data or self.kernel_has_failed():  # asked after the snapshot, to vouch for it
             return
-        now = time.monotonic()
+        now = clock.now()
         self._seen, self._last_change = seen, now
         for slot in self._chains.keys() & seen.destroyed():
             self._count(self._chains.pop(slot)[0], self._of_destroyed)

@@ -10,11 +10,11 @@ watchdog's thread, an event could invalidate a capture, and time out a healthy j
 """
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ... import timing
+from ...cluster import clock
 from ...cluster.deadline import Deadline, spell_seconds
 from ...cuda import PER_THREAD_STREAM, Gpu
 from ...errors import CollectiveTimeoutError, Error
@@ -86,7 +86,7 @@ class Watchdog:
             shared = self._own_spans_left < 0 and shareable and stream != PER_THREAD_STREAM
             if shared:
                 self.joinable[stream] = gpu.unless_capturing(stream, record_end)  # before it is listed: see `_look`
-        self._spans[Span(self._entries[-1], stream, keep_alive, events, shared, time.monotonic(), self._earlier)] = None
+        self._spans[Span(self._entries[-1], stream, keep_alive, events, shared, clock.now(), self._earlier)] = None
         if capturing and not self._in_own_capture:
             return self._mark(calls, stream)
         return record_end
@@ -167,7 +167,7 @@ class Watchdog:
         spans = list(self._spans)
         self.joinable.clear()
         being_launched = self._entries[-1] if self._activity.launching else None
-        now = time.monotonic()
+        now = clock.now()
         for span in spans:
             if span.running_since is None:
                 span.running_since = now  # taken back below, and so it stands if CUDA never answers
@@ -187,7 +187,7 @@ class Watchdog:
 
     def _end(self, span: Span) -> None:
         del self._spans[span]
-        self._last_progress = time.monotonic()
+        self._last_progress = clock.now()
         if span.events:
             self._spare_events.append(span.events)
 
@@ -216,11 +216,11 @@ class Watchdog:
 
     def _first_overdue(self) -> str | None:
         for replay in self._activity.replays.running()[:1]:
-            if time.monotonic() - replay.since > self._timeout:
+            if clock.now() - replay.since > self._timeout:
                 return f"{replay}, or the work after it, did not finish within {spell_seconds(self._timeout)}"
         queue_limit = timing.QUEUED_TIMEOUTS * self._timeout
         for span in list(self._spans):
-            now = time.monotonic()
+            now = clock.now()
             running_since = span.running_since  # read once, since the other thread changes it
             call = span.first_call[0]
             if running_since is None:

@@ -56,7 +56,7 @@ def prefetch(
 
 
 def _receive(pipe: Connection, process: BaseProcess, timeout: float) -> Iterator[Any]:
-    while pipe.poll(timeout):
+    while _is_readable(pipe, Deadline(timeout)):
         try:
             item = pipe.recv()
         except (EOFError, OSError):
@@ -69,6 +69,13 @@ def _receive(pipe: Connection, process: BaseProcess, timeout: float) -> Iterator
             raise item
         yield item
     raise Error(f"no data has been read for {Deadline(timeout)}; if the disk is that slow, raise training.timeout")
+
+
+def _is_readable(pipe: Connection, deadline: Deadline) -> bool:
+    while not pipe.poll(deadline.left()):
+        if deadline.passed:
+            return False
+    return True
 
 
 def _produce(make_items: Callable[[], Iterator[object]], depth: int, pipe: Connection) -> None:

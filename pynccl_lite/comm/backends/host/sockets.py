@@ -56,8 +56,9 @@ def connect_peers(listener: socket.socket, paths: list[str], rank: int, deadline
                 connection.sendall(rank.to_bytes(4, "big"))
                 peers[other] = Peer(other, connection)
             while len(peers) < len(paths) - 1:
-                connection = on_error.enter_context(_accept(listener, deadline))
-                connection.settimeout(deadline.left())
+                _wait_until_readable(listener, deadline)
+                connection = on_error.enter_context(listener.accept()[0])
+                _wait_until_readable(connection, deadline)
                 other = int.from_bytes(connection.recv(4), "big")
                 if rank < other < len(paths):
                     peers[other] = Peer(other, connection)
@@ -78,13 +79,12 @@ def connect_peers(listener: socket.socket, paths: list[str], rank: int, deadline
     return peers
 
 
-def _accept(listener: socket.socket, deadline: Deadline) -> socket.socket:
+def _wait_until_readable(connection: socket.socket, deadline: Deadline) -> None:
     poll = select.poll()
-    poll.register(listener, select.POLLIN)
+    poll.register(connection, select.POLLIN)
     while not poll.poll(1000 * deadline.poll_interval()):
         if deadline.passed:
             raise TimeoutError
-    return listener.accept()[0]
 
 
 def exchange(sends: Iterable[Transfer], receives: Iterable[Transfer], deadline: Deadline) -> None:
