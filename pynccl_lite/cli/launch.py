@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ..cluster import environment
+from ..cluster import detect, environment
 from ..errors import ArgumentError
 from ..timing import DEFAULT_GRACE
 from .options import DeviceOption, ShareGpuOption, json_writer, way_to_share
@@ -24,6 +24,7 @@ def launch(
     module: Annotated[bool, typer.Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
     preset: Annotated[list[str] | None, typer.Option(help="Variables to set: cluster, debug or safe.")] = None,
     grace: Annotated[float, typer.Option(min=0, help="Seconds to save after SIGUSR2 or SIGTERM.")] = DEFAULT_GRACE,
+    respawn: Annotated[int, typer.Option(metavar="N", help="Start each dead rank again, up to N times.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print each rank's command, and start nothing.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write each rank's exit status to this file.")] = None,
 ) -> None:
@@ -36,7 +37,13 @@ def launch(
         raise ArgumentError(f"the script {script!r} does not exist")
     if math.isnan(grace):
         raise ArgumentError("--grace is nan, expected seconds")
+    if respawn < 0:
+        raise ArgumentError(f"--respawn is {respawn}, expected 0 or more")
     place = choose_ranks(ranks, device, way_to_share(share_gpu))
+    if respawn and place.launched:
+        raise ArgumentError(
+            f"--respawn is {respawn}, but {detect().launcher} has started the ranks; leave it out, or use no launcher"
+        )
     interpreter = [sys.executable, "-m"] if module else [sys.executable]
     command = [*interpreter, script, *(args or [])]
 
@@ -53,7 +60,7 @@ def launch(
         write_json = json_writer(json if place.rank == 0 else None)
         for rank in variables:
             variables[rank] |= environment.prepare_variables(presets[rank])
-        result = launcher.run(command, variables, grace=grace)
+        result = launcher.run(command, variables, grace=grace, respawns=respawn)
 
     write_json({"status": result.status, "failed_rank": result.failed_rank, "statuses": result.statuses})
     raise typer.Exit(result.status)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..errors import ArgumentError
 from ..nccl.settings import settings
+from . import respawn
 from .job import PORT_VARIABLE, Job, detect
 
 PRESETS = "cluster", "debug", "safe"
@@ -18,6 +19,7 @@ PRESETS = "cluster", "debug", "safe"
 _JOB_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", PORT_VARIABLE),
     *("GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    *respawn.VARIABLES,
 )
 _JOB_PREFIXES = (
     *("TORCHELASTIC_", "SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SALLOC_", "SUBMITIT_", "WANDB_"),

@@ -7,7 +7,8 @@
 `pynccl-lite launch` runs a program, in three levels of processes: the launcher, its supervisor, and the ranks.
 
     launcher.py       chooses the ranks' variables, starts the supervisor, and forwards signals to it
-    supervisor.py     starts the ranks, watches them, ends them, and reports how the job ended
+    supervisor.py     starts the ranks, starts dead ones again, ends them, and reports how the job ended
+    exec_rank.py      prepares a rank's process, between fork and the rank's command
     log_forwarder.py  copies a rank's output with "[rank N]" before each line, and keeps its last traceback
     process_tree.py   finds and signals all descendants, orphans included
 

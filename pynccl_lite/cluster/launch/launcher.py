@@ -8,11 +8,13 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any, NamedTuple
 
 from ...errors import Error
+from .. import respawn
 from ..address import LOOPBACK
 from ..job import PORT_VARIABLE, Job, detect
 from ..rendezvous import framing
@@ -27,7 +29,7 @@ class LaunchResult(NamedTuple):
     Attributes:
         status: What the launcher should exit with.
         failed_rank: The rank that caused a failure, or None.
-        statuses: Each rank's exit status, negative for a signal, or None if it could not be killed.
+        statuses: The exit status of each rank's last process, negative for a signal, or None if it could not be killed.
         timed_out: Whether the job was ended because its timeout had passed.
     """
 
@@ -112,6 +114,7 @@ def run(
     grace: float,
     timeout: float | None = None,
     output: IO[bytes] | None = None,
+    respawns: int = 0,
 ) -> LaunchResult:
     """Run a command once for each rank, and forward this process's signals to them until all have ended.
 
@@ -123,6 +126,7 @@ def run(
         grace: The seconds that ranks get to save after SIGUSR2 or SIGTERM.
         timeout: The seconds after which the job is ended, or None.
         output: A file for the ranks' stdout and stderr. By default they go to this process's.
+        respawns: How many times each rank is started again if it dies.
 
     Returns:
         How the job ended.
@@ -146,9 +150,15 @@ def run(
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
     try:
-        with launcher_end, launcher_end.makefile("rw") as channel:
+        with (
+            launcher_end,
+            launcher_end.makefile("rw") as channel,
+            tempfile.TemporaryDirectory(prefix="pynccl_lite-respawn-", ignore_cleanup_errors=True)
+            if respawns
+            else nullcontext() as folder,
+        ):
             request = {"command": command, "variables": variables, "grace": grace, "timeout": timeout}
-            print(json.dumps(request), file=channel, flush=True)
+            print(json.dumps(request | {"respawns": respawns, "folder": folder}), file=channel, flush=True)
             answer = channel.readline()
     except ConnectionError:
         answer = ""
@@ -168,6 +178,8 @@ def run(
 def _shared_environment(variables: dict[int, dict[str, str]]) -> dict[str, str]:
     """The environment of the supervisor, which all ranks inherit."""
     shared = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **os.environ}
+    for name in respawn.VARIABLES:  # those of a launch around this one
+        shared.pop(name, None)
     is_our_job = PORT_VARIABLE in variables.get(0, {})
     if not is_our_job:
         return shared

@@ -41,10 +41,12 @@ class _SharedStream:
             self._open_line_prefix = None if lines[-1].endswith(b"\n") else prefix
             self._write_all(b"".join(pieces))
 
-    def end_line(self) -> None:
-        """End the line that a rank has left unfinished, if there is one."""
-        if self._open_line_prefix:
-            self.write(self._open_line_prefix, [b"\n"])
+    def end_line(self, prefix: bytes | None = None) -> None:
+        """End the line that the rank with this prefix, or else any rank, has left unfinished, if there is one."""
+        with self._lock:
+            if self._open_line_prefix and prefix in (None, self._open_line_prefix):
+                self._open_line_prefix, self._at_line_start = None, True
+                self._write_all(b"\n")
 
     def _write_all(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -71,9 +73,11 @@ class LogForwarder:
     Args:
         rank: The rank's number in its job.
         process: Its process, with pipes for stdout and stderr.
+        after: The thread from `say_last_words` of the rank's previous process, whose output comes first.
     """
 
-    def __init__(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
+    def __init__(self, rank: int, process: "subprocess.Popen[bytes]", after: threading.Thread | None = None) -> None:
+        self._after = after
         self._prefix = f"[rank {rank}] ".encode()
         self._stderr_tail: deque[bytes] = deque(maxlen=_KEPT_LINES)
         self._stdout_thread = threading.Thread(target=self._copy, args=(process.stdout, False), daemon=True)
@@ -84,6 +88,26 @@ class LogForwarder:
     def wait_for_stderr(self) -> None:
         """Wait a moment for the rest of the stderr of a rank that has ended."""
         self._stderr_thread.join(timing.LAST_OUTPUT_WAIT)
+
+    def say_last_words(self, message: str) -> threading.Thread:
+        """Follow the output of a process that has ended with a line of the launcher's own.
+
+        Args:
+            message: As for `print_message`.
+
+        Returns:
+            The thread that does so.
+        """
+
+        def say() -> None:
+            for thread in (self._stdout_thread, self._stderr_thread):
+                thread.join(timing.OUTPUT_DRAIN_WAIT)
+            _STDOUT.end_line(self._prefix)
+            print_message(message)
+
+        thread = threading.Thread(target=say, daemon=True)
+        thread.start()
+        return thread
 
     def is_copying(self) -> bool:
         """Tell whether more output may come.
@@ -128,6 +152,8 @@ class LogForwarder:
         return tail[-_LINES_WITHOUT_TRACEBACK:]
 
     def _copy(self, pipe: IO[bytes], is_stderr: bool) -> None:
+        if self._after:
+            self._after.join()
         stream = _STDERR if is_stderr else _STDOUT
         partial_line = b""  # held back until its end comes, the pipe closes, or PARTIAL_LINE_WAIT passes
         closed = False
@@ -145,6 +171,7 @@ class LogForwarder:
                 if is_stderr:
                     self._stderr_tail.extend(lines)
                 stream.write(self._prefix, lines)
+        pipe.close()
 
 
 def end_open_lines() -> None:

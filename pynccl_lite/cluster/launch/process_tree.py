@@ -1,22 +1,19 @@
 """This process's descendants: starting a helper, adopting orphans, and finding and signalling them all."""
 
-import ctypes
 import os
 import signal
 import sys
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from .exec_rank import PR_SET_CHILD_SUBREAPER, prctl
+
 # The signals that the launcher forwards to its ranks.
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT
-
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-
-_prctl = ctypes.CDLL(None).prctl
 
 
 def python_command(code: str, *arguments: object) -> list[str]:
@@ -42,16 +39,14 @@ def adopt_orphans(adopting: bool = True) -> None:
     Args:
         adopting: False turns it off again.
     """
-    _prctl(_PR_SET_CHILD_SUBREAPER, int(adopting), 0, 0, 0)
+    prctl(PR_SET_CHILD_SUBREAPER, int(adopting), 0, 0, 0)
 
 
-def die_with_parent() -> None:
-    """Have the kernel kill this process when its parent ends."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-def descendants() -> list[int]:
+def descendants(spared: Collection[int] = ()) -> list[int]:
     """Find this process's children, their children, and so on.
+
+    Args:
+        spared: The ids of children to leave out, with their descendants.
 
     Returns:
         Their process ids, parents first. Zombies and adopted orphans are among them.
@@ -61,18 +56,19 @@ def descendants() -> list[int]:
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):  # it has just ended, or is another user's
             children[psutil.Process(pid).ppid()].append(pid)
-    found = children.pop(os.getpid(), [])
+    found = [pid for pid in children.pop(os.getpid(), []) if pid not in spared]
     for pid in found:  # the list grows as it is walked
         found.extend(children.pop(pid, []))
     return found
 
 
-def signal_descendants(number: int) -> None:
+def signal_descendants(number: int, spared: Collection[int] = ()) -> None:
     """Signal every descendant that this process is allowed to.
 
     Args:
         number: The signal.
+        spared: The ids of children to leave out, with their descendants.
     """
-    for pid in descendants():
+    for pid in descendants(spared):
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ... import timing
 from ...errors import ArgumentError, Error, PeerLostError
+from .. import respawn
 from ..deadline import Deadline
 from .culprit import FailedRanks
 from .termination import terminate_then_kill
@@ -216,6 +217,8 @@ def _end_ranks(processes: list[BaseProcess]) -> None:
 
 def _process_main(pipes: Sequence[Connection], factories: Sequence[ContextFactory], shared: dict[int, Any]) -> None:
     _parent_pipes.extend(pipes)
+    for name in respawn.VARIABLES:  # they are the parent's, if `launch` started that
+        os.environ.pop(name, None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # Ctrl-C reaches the parent as well, which ends every rank without a traceback from each.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -7,18 +7,22 @@ too, with the fields of a `LaunchResult`, or with an "error".
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
 from ... import timing
+from .. import respawn
 from ..deadline import Deadline, spell_seconds
 from .culprit import FailedRanks
+from .exec_rank import rank_command
 from .log_forwarder import LogForwarder, end_open_lines, output_error, print_message
-from .process_tree import SIGNALS, adopt_orphans, descendants, die_with_parent, signal_descendants
+from .process_tree import SIGNALS, adopt_orphans, descendants, signal_descendants
 from .termination import kill, terminate_then_kill
 
 
@@ -33,6 +37,8 @@ class Supervisor:
         variables: Each rank's own environment variables, by its number as a string.
         grace: The seconds that ranks get to save after SIGUSR2 or SIGTERM.
         timeout: The seconds after which the job is ended, or None.
+        respawns: How many times each rank is started again if it dies.
+        folder: The one of `respawn.py`, or None if `respawns` is 0.
 
     Raises:
         OSError: A rank could not be started.
@@ -45,17 +51,26 @@ class Supervisor:
         variables: dict[str, dict[str, str]],
         grace: float,
         timeout: float | None,
+        respawns: int,
+        folder: str | None,
     ) -> None:
         self._launcher = launcher
         self._grace = grace
         self._job_deadline = None if timeout is None else Deadline(timeout)
 
-        # All ranks start before the first forwarder does: preexec_fn is not safe in a process that has threads.
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        for rank, rank_variables in variables.items():
-            is_first = not self._processes
-            self._processes[int(rank)] = _start_rank(command, os.environ | rank_variables, reads_stdin=is_first)
-        self._forwarders = {rank: LogForwarder(rank, process) for rank, process in self._processes.items()}
+        # A rank that adopts its own orphans leaves them to us only by ending, which tells them from a living rank's.
+        self._command = rank_command(command, adopt_orphans=respawns > 0)
+        self._variables = {int(rank): own for rank, own in variables.items()}
+        self._folder = folder
+        self._max_respawns = respawns
+        self._respawns = dict.fromkeys(self._variables, 0)
+        self._dead: list[int] = []  # ranks that are yet to be started again
+
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # each rank's latest
+        self._forwarders: dict[int, LogForwarder] = {}
+        self._old_forwarders: list[LogForwarder] = []  # of processes that have been replaced
+        for rank in self._variables:
+            self._start_rank(rank)
 
         self._failed = FailedRanks(lambda rank: self._forwarders[rank].error_text())
         self._hung_culprit: int | None = None  # a culprit that had raised an exception, but had not exited
@@ -79,20 +94,38 @@ class Supervisor:
         else:
             terminate_then_kill(signal_descendants, self._reap, min(self._grace, timing.LEFTOVER_TERMINATE_WAIT))
 
+        if self._folder:  # the launcher removes it too, unless it has been killed
+            shutil.rmtree(self._folder, ignore_errors=True)
         self._drain_output()
         return self._report(killed_ranks)
 
     # While ranks run
 
+    def _start_rank(self, rank: int, after: threading.Thread | None = None) -> None:
+        variables = os.environ | self._variables[rank]
+        if self._folder:
+            variables[respawn.FOLDER_VARIABLE] = self._folder
+        if self._respawns[rank]:
+            variables[respawn.COUNT_VARIABLE] = str(self._respawns[rank])
+        self._processes[rank] = subprocess.Popen(
+            self._command,
+            env=variables,
+            stdin=None if rank == next(iter(self._variables)) else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        self._forwarders[rank] = LogForwarder(rank, self._processes[rank], after)
+
     def _watch_ranks(self) -> None:
         """Return when all ranks have ended, or it is time to kill those that have not."""
-        while self._running_ranks() and not (self._kill_deadline and self._kill_deadline.passed):
+        while (self._running_ranks() or self._dead) and not (self._kill_deadline and self._kill_deadline.passed):
             received = signal.sigtimedwait([*SIGNALS, signal.SIGCHLD], timing.SUPERVISOR_TICK)
             if received and received.si_signo != signal.SIGCHLD:
                 self._forward_signal(received.si_signo)
             self._reap()
             if self._launcher_has_gone():
                 return
+            self._respawn_dead_ranks()
             if self._terminating:
                 continue
             if self._job_deadline and self._job_deadline.passed:
@@ -102,6 +135,39 @@ class Supervisor:
             elif not self._signals and self._failed.is_decided():
                 self._look_for_hung_culprit()
                 self._terminate_all()
+
+    def _respawn_dead_ranks(self) -> None:
+        """Start them again, or count them as failed if the job is ending."""
+        if self._dead and not self._is_ending():
+            self._end_leftovers()
+            if signal.sigpending() & set(SIGNALS):  # one came meanwhile, so the job is about to end
+                return
+        while self._dead:
+            rank = self._dead.pop(0)
+            if self._is_ending():
+                self._add_failure(rank)
+                continue
+            self._respawns[rank] += 1
+            how = _spell_exit(self._processes[rank].returncode)
+            message = f"rank {rank} {how}; starting it again ({self._respawns[rank]} of {self._max_respawns})"
+            self._old_forwarders.append(self._forwarders[rank])
+            self._start_rank(rank, after=self._forwarders[rank].say_last_words(message))
+
+    def _is_ending(self) -> bool:
+        return bool(self._signals or self._terminating or self._failed)
+
+    def _end_leftovers(self) -> None:
+        """End what ranks that have ended left running, which may hold their GPUs."""
+
+        def running_pids() -> list[int]:
+            self._reap()
+            return [self._processes[rank].pid for rank in self._running_ranks()]
+
+        terminate_then_kill(
+            lambda number: signal_descendants(number, spared=running_pids()),
+            lambda: bool(descendants(spared=running_pids())),
+            min(self._grace, timing.LEFTOVER_TERMINATE_WAIT),
+        )
 
     def _running_ranks(self) -> list[int]:
         return [rank for rank, process in self._processes.items() if process.returncode is None]
@@ -158,9 +224,18 @@ class Supervisor:
     def _record_exit(self, rank: int, status: int) -> None:
         self._processes[rank].returncode = status
         ended_by_us = self._terminating or -status in self._signals
-        if status != 0 and not ended_by_us:
-            self._forwarders[rank].wait_for_stderr()
-            self._failed.add(rank)
+        if self._folder:
+            respawn.record_exit(self._folder, rank, status)
+        if status == 0 or ended_by_us:
+            return
+        if self._respawns[rank] < self._max_respawns and not self._is_ending():
+            self._dead.append(rank)
+        else:
+            self._add_failure(rank)
+
+    def _add_failure(self, rank: int) -> None:
+        self._forwarders[rank].wait_for_stderr()
+        self._failed.add(rank)
 
     # After they have ended
 
@@ -169,7 +244,7 @@ class Supervisor:
         deadline = None
         if self._reap() or signal.SIGINT in self._signals:
             deadline = Deadline(timing.OUTPUT_DRAIN_WAIT)
-        while any(forwarder.is_copying() for forwarder in self._forwarders.values()):
+        while any(forwarder.is_copying() for forwarder in (*self._old_forwarders, *self._forwarders.values())):
             if deadline and deadline.passed:
                 break
             if signal.sigtimedwait([signal.SIGINT, signal.SIGTERM], timing.TERMINATE_POLL) or self._launcher_has_gone():
@@ -205,10 +280,8 @@ class Supervisor:
         if rank == self._hung_culprit:
             status = 1
             how = "raised an exception, and was ended before it had exited"
-        elif status > 0:
-            how = f"exited with status {status}"
         else:
-            how = f"was killed by {_spell_signal(-status)}"
+            how = _spell_exit(status)
         # Python exits with 1 on an exception. With any other status, a traceback would be an older, handled one.
         self._forwarders[rank].repeat_error(traceback=status == 1 or status < 0)
         print_message(f"rank {rank} {how}")
@@ -223,25 +296,11 @@ class Supervisor:
         return 128 + number
 
 
-def _start_rank(command: list[str], variables: dict[str, str], reads_stdin: bool) -> "subprocess.Popen[bytes]":
-    def before_exec() -> None:
-        die_with_parent()
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts background jobs with it ignored
-
-    return subprocess.Popen(
-        command,
-        env=variables,
-        stdin=None if reads_stdin else subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        preexec_fn=before_exec,
-    )
-
-
-def _spell_signal(number: int) -> str:
-    name = signal.Signals(number).name if number in set(signal.Signals) else "a signal"
-    return f"{name} (signal {number})"
+def _spell_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else "a signal"
+    return f"was killed by {name} (signal {-status})"
 
 
 def main() -> None:
