@@ -45,26 +45,27 @@ KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 10, 5, 4
 
 # Diagnosing it
 
-# For one message to leave on a control channel.
-SEND_WAIT = 1.0
 # From a death to its diagnosis. Other ranks may die with it, and a call that it had finished may still be running here.
 # Must: exceed WATCHDOG_TICK, so that such a call is seen to finish, and does not count as garbage.
 DEATH_GRACE = 0.3
-# How often the coordinator looks at its deadlines, while it has any.
-COORDINATOR_TICK = 0.05
 
 
 def report_wait(world_size: int) -> float:
-    """The coordinator's wait for all flight recorders. A rank that has sent none by then "did not answer"."""
-    return 1.5 + world_size / 500
+    """The coordinator's wait for the next rank's report. Those that have sent none by then "did not answer"."""
+    return 1.5 + world_size / 8000
 
 
 def diagnosis_wait(world_size: int) -> float:
-    """A rank's wait for the coordinator. After it, rank 0 "did not answer".
+    """A rank's wait for the coordinator's next word. After it, rank 0 "did not answer"."""
+    return 3.0 + world_size / 2000
 
-    Must: exceed `report_wait` and SEND_WAIT together, or one stopped rank would get rank 0 blamed.
+
+def keepalive_interval(world_size: int) -> float:
+    """While it waits for reports, the coordinator tells all ranks this often that it is still there.
+
+    Must: be well under `diagnosis_wait`, or one stopped rank would get rank 0 blamed.
     """
-    return 3.0 + world_size / 200
+    return diagnosis_wait(world_size) / 3
 
 
 # Announcing it, aborting, and raising
@@ -82,8 +83,20 @@ CALLBACK_WAIT = 1.0
 
 # Recovering
 
-# After the last call of recover(), for a rank that was blamed or is silent to call it too.
+# After the last call of recover(), for a rank that was blamed or is silent to call it too. A rank or a newcomer is
+# silent when it has not answered a ping for this long.
+# Must: span several pings.
 RECOVERY_GRACE = 2.0
+PING_INTERVAL = 0.5
+# From a broken connection to the next try. Only if that is refused is the peer known to have exited.
+RECONNECT_PAUSE = 0.05
+# How often a rank that recovers, and the leader, look at their deadlines.
+RECOVERY_TICK = 0.01
+# For the ranks of a new communicator to come, once they have been chosen. A newcomer may have CUDA to start.
+# Must: exceed RECOVERY_TEARDOWN_WAIT.
+MEET_WAIT = 10.0
+# For a rank that was started again to find the addresses of ranks that had only just started.
+RESPAWN_ADDRESS_WAIT = 1.0
 # For the old communicator's memory to be freed. A graph that we do not know of can hold it for good.
 RECOVERY_TEARDOWN_WAIT = 1.0
 
@@ -92,9 +105,7 @@ RECOVERY_TEARDOWN_WAIT = 1.0
 # One CUDA event stands for a run of calls, and a last send or recv in it may wait for a third rank as long as it likes.
 # Once a peer's GPU has been at such a run for this long, a closing rank leaves the earlier calls to ncclCommDestroy.
 DELIVERY_WAIT = 2.0
-# For a closing rank's flight recorder to leave. It may be too long for a rank 0 that is not reading.
-LAST_REPORT_WAIT = 0.05
-# For the coordinator to answer a goodbye by hanging up.
+# For the coordinator to answer a goodbye.
 GOODBYE_WAIT = 0.5
 # For close() and abort() to see the communicator freed. Must: exceed GOODBYE_WAIT and ABORT_DELAY together.
 CLOSE_WAIT = 3.0

@@ -21,6 +21,11 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        """Of a host in digits."""
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -36,6 +41,26 @@ def parse_address(text: str) -> Address:
     )
 
 
+def parse_ip_address(text: Any) -> Address:
+    """Like `parse_address`, for a host in digits, which needs no lookup. Raises a ValueError for any other."""
+    address = parse_address(text)
+    if address.family == socket.AF_INET:
+        ipaddress.IPv4Address(address.host)
+    return address
+
+
+def address_of(listener: socket.socket) -> Address:
+    return Address(*listener.getsockname()[:2])
+
+
+def own_host_towards(address: Address) -> str:
+    """The address that this machine has for the one given. Nothing is sent."""
+    family, *_, where = min(socket.getaddrinfo(*address, type=socket.SOCK_DGRAM))  # IPv4 first
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(where)
+        return str(probe.getsockname()[0])
+
+
 def is_ipv6(text: str) -> bool:
     try:
         scope = ipaddress.IPv6Address(text).scope_id
@@ -44,7 +69,7 @@ def is_ipv6(text: str) -> bool:
     return bool(re.fullmatch(r"[\w.-]*", scope or "", re.ASCII))
 
 
-def listen(address: Address) -> socket.socket:
+def listen(address: Address, who: str = "rank 0") -> socket.socket:
     """Hold the address, on all interfaces if other machines may resolve it differently. Port 0 takes any free port."""
     try:
         resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
@@ -58,7 +83,7 @@ def listen(address: Address) -> socket.socket:
         return socket.create_server(where, family=found[where], backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
-        raise Error(f"rank 0 cannot listen on {address}: {os.strerror(number) if number > 0 else error}") from None
+        raise Error(f"{who} cannot listen on {address}: {os.strerror(number) if number > 0 else error}") from None
 
 
 def _is_ambiguous(host: str, found: dict[Any, socket.AddressFamily]) -> bool:

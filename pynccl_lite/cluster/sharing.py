@@ -1,5 +1,6 @@
 """Several ranks on one GPU: the ways in which NCCL runs them, and the variables that each way needs."""
 
+import os
 import socket
 from enum import Enum
 from typing import Literal
@@ -77,6 +78,17 @@ def shared_gpu_variables(share_gpu: ShareGpu, rank: int) -> dict[str, str]:
         return {MULTI_RANK_VARIABLE: "1", **loopback_variables()}
     # Any NCCL accepts them if it believes them to be on different machines.
     return {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1", **loopback_variables()}
+
+
+def share_gpu_in_force() -> ShareGpu:
+    """Tell how this process shares its GPU, for a newcomer to do likewise.
+
+    Returns:
+        The `share_gpu` whose variables are set here, or False.
+    """
+    if os.environ.get("NCCL_HOSTID", "").startswith(f"{socket.gethostname()}-rank-"):
+        return "sockets"
+    return os.environ.get(MULTI_RANK_VARIABLE) == "1"
 
 
 def thread_variables(world_size: int) -> dict[str, str]:

@@ -7,7 +7,7 @@ from .mesh import Mesh
 from .metrics import reduce_metrics
 from .preemption import Preemption
 from .registration import Registration
-from .start import connect, init, spawn
+from .start import connect, init, join, spawn
 
 __all__ = [
     "Communicator",
@@ -18,6 +18,7 @@ __all__ = [
     "capture",
     "connect",
     "init",
+    "join",
     "reduce_metrics",
     "spawn",
     "unique_id",

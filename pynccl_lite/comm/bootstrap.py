@@ -1,4 +1,4 @@
-"""Making a communicator's parts: through a rendezvous, from a bare id, by a split, and after a failure.
+"""Making a communicator's parts: through a rendezvous, from a bare id, by a split, and from a view of a running job.
 
 Each way makes a lifecycle, then a fault handler, then a backend, and last the `Core`.
 """
@@ -9,15 +9,19 @@ import importlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from .. import timing
-from ..cluster.address import Address, listen, parse_address
+from ..cluster import clock, open_files
 from ..cluster.deadline import Deadline
 from ..cluster.rendezvous import handshake
 from ..cluster.rendezvous.endpoint import Endpoint
+from ..cluster.rendezvous.framing import Message, field
 from ..cluster.rendezvous.protocol import Decide, RankInfo, Rendezvous
-from ..errors import ArgumentError, ClosedError, Error
+from ..cluster.rendezvous.router import Router
+from ..cluster.sharing import ShareGpu, checked_share_gpu, share_gpu_in_force
+from ..errors import Error
 from ..nccl import Library, UniqueId
 from . import compatibility
 from .arrays.device import HOST, open_gpu
@@ -25,19 +29,22 @@ from .backends.base import Backend
 from .backends.host.sockets import private_listener
 from .backends.nccl.backend import NcclBackend
 from .core import Core
-from .fault.announce import Identity
+from .fault.announce import Identity, log
+from .fault.control_client import ControlClient
 from .fault.handler import FaultHandler, MeshLink
 from .lifecycle import Lifecycle
-from .ops.blocking import require_eager
-from .options import Options
+from .membership.member import Member
+from .membership.view import View
+from .options import Options, checked_options
 
 Meet = Callable[[], Rendezvous | None]
 
 _VOTE = 2.0**-100  # its sums are exact in float32, and as good as zero
+_OWN_FILES = 8  # that a communicator opens, beside one for each peer
 
 
 def from_rendezvous(
-    find_endpoint: Callable[[Deadline], Endpoint],
+    find_endpoint: Callable[[Deadline], Endpoint | None],
     rank: int,
     world_size: int,
     device: int,
@@ -46,36 +53,53 @@ def from_rendezvous(
     seconds: float,
 ) -> Core:
     """Meet the other ranks, and connect the backend. Each of the two gets `seconds`."""
-
-    def meet(info: RankInfo, decide: Decide) -> tuple[Rendezvous, FaultHandler]:
+    with clock.running(), _engine(device, options, world_size) as engine, ExitStack() as on_error:
         deadline = Deadline(seconds)
-        endpoint = find_endpoint(deadline) if world_size > 1 else None
-        met = handshake.rendezvous(endpoint, rank, world_size, info, decide, token, deadline)
-        try:
-            for warning in met.decision["warnings"]:
-                warnings.warn(warning, RuntimeWarning, stacklevel=5)  # at the user's call of init or connect
-        except BaseException:  # a filter has made it an error
-            met.close()
-            raise
-        return met, FaultHandler(Identity(met.name, rank, world_size), options, Lifecycle(), met)
+        met = handshake.rendezvous(
+            find_endpoint(deadline), rank, world_size, engine.info, engine.decide, token, deadline
+        )
+        with ExitStack() as unless_kept:
+            unless_kept.callback(met.close)
+            for warning in met.decision["warnings"]:  # a filter may make it an error
+                warnings.warn(warning, RuntimeWarning, stacklevel=4)  # at the user's call of init or connect
+            faults = FaultHandler(Identity(met.name, rank, world_size), options, Lifecycle())
+            unless_kept.pop_all()
+        member, view = _keep_channels(met, faults, _about_job(options, device) if met.has_token else None)
+        if member:
+            on_error.callback(member.close)
+        with _starting(faults):
+            core = Core(engine.connect(met.decision, faults, faults.deadline(seconds)), member, view)
+        on_error.pop_all()
+        return core
 
-    if device == HOST:
-        from .backends.host.backend import HostBackend  # NumPy is slow to import
 
-        with private_listener(world_size) as listener:
-            info = compatibility.describe_host_rank(options, listener.getsockname())
-            met, faults = meet(info, compatibility.decide_for_host)
-            with _starting(faults):
-                return Core(HostBackend(listener, met.decision["doors"], faults, faults.deadline(seconds)))
-    library, gpu = _load_nccl(options), open_gpu(device)
-    info = compatibility.describe_nccl_rank(options, library, gpu)
-    met, faults = meet(info, functools.partial(compatibility.decide_for_nccl, library))
+def from_view(
+    member: Member,
+    view: View,
+    device: int,
+    options: Options,
+    seconds: float,
+    make_room: Callable[[], None] | None = None,
+) -> Core:
+    """Start the communicator that a job's leader has chosen. `make_room` runs while the other ranks come."""
+    identity = Identity(view.name, view.addresses.index(member.router.address), len(view.addresses))
+    # A start that fails may be tried again, so it must neither end the process nor call the program.
+    faults = FaultHandler(identity, options._replace(on_failure="raise"), Lifecycle())
+    control = _connect(faults, member, view)
+    control.announce_start()
     with _starting(faults):
-        uid = UniqueId.from_bytes(bytes.fromhex(met.decision["id"]))
-        deadline = faults.deadline(seconds)
-        backend = NcclBackend.join(library, gpu, uid, faults, deadline)
-        backend.warm_up(deadline)
-        return Core(backend)
+        if make_room:
+            make_room()
+        with _engine(device, options, identity.world_size) as engine:
+            decision = control.meet(engine.info, engine.decide, faults.deadline(min(seconds, timing.MEET_WAIT)))
+            backend = engine.connect(decision, faults, faults.deadline(seconds))
+        for warning in decision["warnings"] if None in view.previous_ranks else ():
+            log.warning("pynccl_lite: %s", warning)
+        member.note_started(view)
+        faults.options = options
+        if isinstance(failure := faults.lifecycle.failure, Error):  # `on_failure` would never hear of it
+            raise failure
+        return Core(backend, member, view)
 
 
 def from_unique_id(
@@ -92,68 +116,127 @@ def from_unique_id(
         backend = NcclBackend.join(library, gpu, uid, faults, deadline)
         votes = backend.warm_up(deadline, _VOTE if meet else 0.0) / _VOTE
         if meet and votes == world_size and (met := meet()):
-            faults.connect(met)
+            return Core(backend, *_keep_channels(met, faults, about_job=None))
         return Core(backend)
 
 
-def split(parent: Backend, color: int | None, key: int, mesh: MeshLink | None) -> Core | None:
-    """The ranks of each color hold a rendezvous of their own, so they can name each other when the parent has gone."""
+def split(old: Core, color: int | None, key: int, mesh: MeshLink | None) -> Core | None:
+    """The ranks of each color get a coordinator of their own, so they can name each other when the parent has gone."""
+    parent = old.backend
     options, lifecycle = parent.faults.options, Lifecycle()
     name = _name_from(f"{parent.faults.identity.name} {next(parent.split_numbers)} {color}".encode())
-    faults = None
-    if parent.faults.control:  # or else a peer may be another program, and nothing of ours may be sent
-        faults = _meet_for_split(parent, color, key, lifecycle, mesh)
+    faults = member = view = None
 
     def make_faults(rank: int, world_size: int) -> FaultHandler:
         return faults or FaultHandler(Identity(name, rank, world_size), options, lifecycle, mesh=mesh)
 
     try:
+        ranks = []
+        if old.member and old.view:  # or else a peer may be another program, and nothing of ours may be sent
+            ranks = _ranks_of_color(parent, color, key)
+        open_files.reserve(_OWN_FILES + (len(ranks) or parent.world_size), "split")
+        if old.member and old.view and color is not None:
+            view = View.first(name, [old.view.addresses[rank] for rank in ranks])
+            member = Member(old.member.router, name, view, old.member.about_job)
+            faults = make_faults(ranks.index(parent.rank), len(ranks))
+            control = _connect(faults, member, view)
+            control.announce_start()
+            control.meet({}, lambda _: {}, parent.faults.deadline())
         backend = parent.split(color, key, lifecycle, make_faults)
     except BaseException:
         _abandon(lifecycle, faults, "could not finish a split")
+        if member:
+            member.close()
         raise
-    return None if backend is None else Core(backend)
+    return None if backend is None else Core(backend, member, view)
 
 
-def _meet_for_split(
-    parent: Backend, color: int | None, key: int, lifecycle: Lifecycle, mesh: MeshLink | None
-) -> FaultHandler | None:
-    """Every rank listens, and sends its address through the parent. Each color then meets at its first rank's."""
-    control, deadline = parent.faults.control, parent.faults.deadline()
-    assert control
-    with listen(Address(control.host, 0)) as listener:
-        own = [color, key, parent.rank, str(Address(control.host, listener.getsockname()[1]))]
-        everyone = [json.loads(data) for data in parent.all_gather_bytes(json.dumps(own).encode())]
-        if color is None:
-            return None
-        members = sorted(entry for entry in everyone if entry[0] == color)
-        rank, world_size = members.index(own), len(members)
-        endpoint = listener if rank == 0 else parse_address(members[0][-1])
-        met = handshake.rendezvous(endpoint, rank, world_size, {}, lambda _: {}, control.token, deadline)
-    return FaultHandler(Identity(met.name, rank, world_size), parent.faults.options, lifecycle, met, mesh)
+def _ranks_of_color(parent: Backend, color: int | None, key: int) -> list[int]:
+    everyone = [json.loads(data) for data in parent.all_gather_bytes(json.dumps([color, key]).encode())]
+    same = [rank for rank, (its_color, _) in enumerate(everyone) if its_color == color]
+    return sorted(same, key=lambda rank: everyone[rank][1])
 
 
-def recover(old: Core, seconds: float) -> Core:
-    """A fresh start among the survivors. ncclCommShrink fails once a rank has died in a collective."""
-    faults, control = old.faults, old.faults.control
-    if faults.lifecycle.is_closed():
-        raise ClosedError(f"recover: {faults.lifecycle.why_closed()}")
-    if control is None:
-        reason = "this communicator was made from a bare id" if faults.options.watch else "watch=False closed it"
-        raise ArgumentError(f"recover: the survivors find each other over the rendezvous, and {reason}")
-    require_eager(old.dispatcher, "recover", "it waits for the other ranks")
-    faults.fail_quietly(Error("it called recover()"))  # if it has not failed yet, this fails the others too
-    with listen(Address(control.host, 0)) as listener:
-        try:
-            own_address = Address(control.host, listener.getsockname()[1])
-            survivors, address = control.find_survivors(own_address, Deadline(seconds))
-        finally:  # before the new one starts, which may need its memory
-            old.shutdown.end(seconds=timing.RECOVERY_TEARDOWN_WAIT)
-        rank = survivors.index(old.backend.rank)
-        endpoint = listener if rank == 0 else address
-        return from_rendezvous(
-            lambda _: endpoint, rank, len(survivors), old.backend.device, faults.options, control.token, seconds
-        )
+# The backend
+
+
+class _Engine(NamedTuple):
+    """What it takes to start one kind of backend."""
+
+    info: RankInfo
+    decide: Decide
+    connect: Callable[[Message, FaultHandler, Deadline], Backend]  # given rank 0's decision
+
+
+@contextmanager
+def _engine(device: int, options: Options, world_size: int) -> Iterator[_Engine]:
+    if device == HOST:
+        from .backends.host.backend import HostBackend  # NumPy is slow to import
+
+        open_files.reserve(_OWN_FILES + world_size, "the host engine")
+        with private_listener(world_size) as listener:
+            yield _Engine(
+                compatibility.describe_host_rank(options, listener.getsockname()),
+                compatibility.decide_for_host,
+                lambda decision, faults, deadline: HostBackend(listener, decision["doors"], faults, deadline),
+            )
+        return
+    library, gpu = _load_nccl(options), open_gpu(device)
+
+    def connect(decision: Message, faults: FaultHandler, deadline: Deadline) -> Backend:
+        backend = NcclBackend.join(library, gpu, UniqueId.from_bytes(bytes.fromhex(decision["id"])), faults, deadline)
+        backend.warm_up(deadline)
+        return backend
+
+    info = compatibility.describe_nccl_rank(options, library, gpu)
+    yield _Engine(info, functools.partial(compatibility.decide_for_nccl, library), connect)
+
+
+# The control channel
+
+
+def _keep_channels(
+    met: Rendezvous, faults: FaultHandler, about_job: Message | None
+) -> tuple[Member | None, View | None]:
+    """Give a rendezvous's connections to a router, unless nothing is to be watched."""
+    if faults.recorder is None:
+        met.close()
+        return None, None
+    router = Router(met.listener, met.key, {met.addresses[rank]: each for rank, each in met.connections.items()})
+    view = View.first(met.name, met.addresses)
+    member = Member(router, met.name, view, about_job)
+    _connect(faults, member, view)
+    router.start()
+    return member, view
+
+
+def _connect(faults: FaultHandler, member: Member, view: View) -> ControlClient:
+    control = faults.connect(member.router, view.addresses)
+    member.blamed = control.blamed
+    return control
+
+
+# What newcomers are told
+
+
+def describe_process(options: Options, on_host: bool) -> RankInfo:
+    return compatibility.describe_process(None if on_host else _load_nccl(options))
+
+
+def _about_job(options: Options, device: int) -> Message:
+    share_gpu = device != HOST and share_gpu_in_force()
+    info = describe_process(options, device == HOST)
+    return {"check": options.check, "nvtx": options.nvtx, "config": options.config, "share": share_gpu, "info": info}
+
+
+def read_about_job(about: Message, own: Options) -> tuple[Options, ShareGpu, RankInfo]:
+    """A newcomer's options, how the ranks share a GPU, and a description of one. Raises one of MALFORMED."""
+    config = field(about["config"], dict)
+    options = checked_options(own.timeout, about["check"], own.on_failure, True, about["nvtx"], config)
+    return options, checked_share_gpu(about["share"]), field(about["info"], dict)
+
+
+# Failing to start
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ..cluster.deadline import Deadline, checked_timeout
 from ..errors import ArgumentError, Error
 from ..nccl import Library, UniqueId
 from ..timing import DEFAULT_TIMEOUT
-from . import bootstrap, low_latency
+from . import agreement, bootstrap, low_latency, recovery
 from .arguments import checked_rank, checked_rank_and_size, integer
 from .arrays.device import Device, choose_device, device_at, spell_device
 from .arrays.layout import Array
@@ -36,6 +36,8 @@ _DATA_CALLS = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather"),
     *("reduce_scatter", "scatter", "all_to_all", "send", "recv", "all_reduce_rms_norm"),
 )
+
+_MAX_NEWCOMERS = 2**16
 
 # A compiled graph can hold a string, but no communicator.
 by_key: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
@@ -78,12 +80,20 @@ class Communicator:
         world_size: The number of ranks.
         device: "cpu" or "cuda:N", with the `type` and `index` of a torch device.
         engine: "nccl" on a GPU, and "host" on the CPU.
+        address: What a newcomer gives `join`. It outlasts the death of any one rank. None from a bare id, or with
+            watch=False.
+        generation: 0, and then one more after each `recover` or `grow`.
+        previous_ranks: Each rank's number in the communicator before, or None for a newcomer, which needs the weights.
+            In generation 0, each rank's own number.
     """
 
     rank: int
     world_size: int
     device: Device
     engine: str
+    address: str | None
+    generation: int
+    previous_ranks: list[int | None]
 
     def __init__(
         self,
@@ -133,6 +143,9 @@ class Communicator:
         self.world_size = core.backend.world_size
         self.device = device_at(core.backend.device)
         self.engine = core.backend.name
+        self.address = core.address
+        self.generation = core.generation
+        self.previous_ranks = list(core.view.previous_ranks if core.view else range(self.world_size))
         self._core = core
         self._dispatcher = core.dispatcher
         self._key = next(_keys)
@@ -673,24 +686,63 @@ class Communicator:
         except OSError as error:
             raise Error(f"save_history: {error}") from None
 
-    def recover(self, timeout: float | None = None) -> "Communicator":
+    def recover(self, timeout: float | None = None, *, replace: bool = False, quorum: bool = False) -> "Communicator":
         """Close this communicator, failed or not, and go on with the ranks that call this too.
 
+        Any ranks may have died, and more may die meanwhile. After an error it can be called again, unless the others
+        have gone on without this rank.
+
         Args:
-            timeout: Seconds to wait for ranks that are alive and not at fault. None is the communicator's timeout.
+            timeout: Seconds to wait for newcomers, and for ranks that are alive and not at fault. None is the
+                communicator's timeout.
+            replace: Whether to keep all rank numbers, and wait for newcomers to `join` in the place of those lost.
+            quorum: Whether a majority goes on, even without a rank 0 that is stopped or cut off. Otherwise rank 0's
+                side does, or that of the lowest rank that has not exited.
 
         Returns:
-            A new communicator of the survivors, renumbered in order.
+            A new communicator. Without `replace` it has the survivors, renumbered in order.
 
         Raises:
-            ArgumentError: It was made from a bare id or with watch=False, or this is inside `group()` or a capture.
+            ArgumentError: It was made from a bare id or with watch=False, `replace` lacks a token, or this is inside
+                `group()` or a capture.
             ClosedError: It is closed already.
-            CollectiveTimeoutError: A rank that is alive and not at fault did not come.
-            PeerLostError: Rank 0, through which the survivors meet, has gone.
+            CollectiveTimeoutError: A newcomer, or a rank that is alive and not at fault, did not come.
+            MismatchError: The ranks differ in `replace` or `quorum`.
+            PeerLostError: Ranks that do not answer may be going on, so this side must not.
             Error: The others went on without this rank.
         """
-        seconds = self._core.faults.options.timeout if timeout is None else checked_timeout(timeout)
-        return from_core(bootstrap.recover(self._core, seconds))
+        for name, value in (("replace", replace), ("quorum", quorum)):
+            if not isinstance(value, int):
+                raise ArgumentError(f"recover: {name} is {value!r}, expected True or False")
+        return from_core(recovery.recover(self._core, self._seconds(timeout), bool(replace), bool(quorum)))
+
+    def grow(self, count: int, timeout: float | None = None) -> "Communicator":
+        """Take in newcomers that call `join`, and close this communicator. Every rank calls it.
+
+        Args:
+            count: How many. They get the next rank numbers.
+            timeout: Seconds to wait for them. None is the communicator's timeout.
+
+        Returns:
+            A new communicator, in which the ranks of this one keep their numbers.
+
+        Raises:
+            ArgumentError: `count` is not positive, the job has no token, or as for `recover`.
+            CollectiveTimeoutError: Too few newcomers came. This communicator stays usable.
+            MismatchError: The ranks' counts differ. It stays usable then too.
+        """
+        seconds = self._seconds(timeout)
+
+        def agree() -> None:
+            with agreement.local_checks(self, "grow"):
+                if not 0 < integer(count) <= _MAX_NEWCOMERS:
+                    raise ArgumentError(f"count is {count!r}, expected a number from 1 to {_MAX_NEWCOMERS}")
+            agreement.require_same(self, "grow", f"count {integer(count)}")
+
+        return from_core(recovery.grow(self._core, integer(count), seconds, agree))
+
+    def _seconds(self, timeout: float | None) -> float:
+        return self._core.faults.options.timeout if timeout is None else checked_timeout(timeout)
 
     def close(self) -> None:
         """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing.
@@ -701,11 +753,14 @@ class Communicator:
             ArgumentError: It is in a capture.
             Error: Its failure, if that left garbage, and no exception or `on_failure` function has told the program.
         """
-        if self._core.faults.lifecycle.is_closed():
-            return
-        if self._dispatcher.capture:
+        is_open = not self._core.faults.lifecycle.is_closed()
+        if is_open and self._dispatcher.capture:
             raise ArgumentError("close: the communicator is in a capture, which must end first")
-        self._core.shutdown.close()
+        try:
+            if is_open:
+                self._core.shutdown.close()
+        finally:
+            self._core.leave_job()
 
     def abort(self) -> None:
         """Free the communicator without waiting, from any thread. It fails on the other ranks.
@@ -713,6 +768,7 @@ class Communicator:
         The results of unfinished calls are garbage.
         """
         self._core.shutdown.abort()
+        self._core.leave_job()
 
     def __enter__(self) -> "Communicator":
         return self
@@ -740,7 +796,7 @@ def core_of(comm: Communicator) -> Core:
 def split(core: Core, color: int | None, key: int, mesh: MeshLink | None = None) -> Communicator | None:
     """`Communicator.split`, with its arguments checked. With a `mesh`, the result is one of its axes."""
     with blocking_call(core.dispatcher, "split", OpInfo("split")):
-        part = bootstrap.split(core.backend, color, key, mesh)
+        part = bootstrap.split(core, color, key, mesh)
     return None if part is None else from_core(part)
 
 

@@ -27,19 +27,40 @@ PROTOCOL_VARIABLES = tuple(
     for name in names.split()
 )
 
+_RULES = {
+    "engine": "ranks must all be on GPUs or all on the CPU",
+    "machine": "the host engine joins the ranks of one machine only",
+    "nccl": "ranks must use one version of NCCL",
+    **dict.fromkeys(("check", "watch"), "ranks must agree on whether to compare and to watch their calls"),
+}
+
 # On every rank
 
 
+def describe_process(library: Library | None) -> RankInfo:
+    """The part that a newcomer can compare with any one rank. With no library, it is for the host engine."""
+    if library is None:
+        return {"engine": "host", "machine": _machine()}
+    interface = nccl_interface(library.path)
+    return {
+        "engine": "nccl",
+        "machine": _machine(),
+        "nccl": library.version,
+        "interface": interface,
+        "network": _network(),
+    }
+
+
 def describe_host_rank(options: Options, socket_path: str) -> RankInfo:
-    return _describe(options) | {"engine": "host", "door": socket_path}
+    return describe_process(None) | _describe_settings(options) | {"door": socket_path}
 
 
 def describe_nccl_rank(options: Options, library: Library, gpu: Gpu) -> RankInfo:
     host_id = settings().get("NCCL_HOSTID")
-    own = {"engine": "nccl", "nccl": library.version, "gpu": gpu.uuid, "host id": host_id.text if host_id else ""}
+    own = {"gpu": gpu.uuid, "host id": host_id.text if host_id else ""}
     if library.version_code >= MULTI_RANK_SINCE and switch(MULTI_RANK_VARIABLE, False):
         own["may share"] = "yes"
-    return _describe(options) | own | {"interface": nccl_interface(library.path), "network": _network()}
+    return describe_process(library) | _describe_settings(options) | own
 
 
 @functools.cache
@@ -49,9 +70,9 @@ def nccl_interface(library_path: str) -> str:
     return value.text[:200] if value else ""
 
 
-def _describe(options: Options) -> RankInfo:
+def _describe_settings(options: Options) -> RankInfo:
     variables = {name: value.text[:200] for name, value in settings().items() if name in PROTOCOL_VARIABLES}
-    return {"machine": _machine(), "check": str(options.check), "watch": str(options.watch), **variables}
+    return {"check": str(options.check), "watch": str(options.watch), **variables}
 
 
 def _machine() -> str:
@@ -73,20 +94,29 @@ def _boot_id() -> str:
     return ""
 
 
+# On a newcomer
+
+
+def require_newcomer_fits(job: RankInfo, own: RankInfo) -> None:
+    for key in ("engine", "machine" if own["engine"] == "host" else "nccl"):
+        if job.get(key) != own[key]:
+            raise MismatchError(f"join: {_RULES[key]}, but the {key} is {job.get(key)} in the job, and {own[key]} here")
+
+
 # On rank 0. They raise a MismatchError, or return the decision that all ranks get.
 
 
 def decide_for_host(infos: list[RankInfo]) -> Message:
     """The decision has "warnings", and under "doors" the path of each rank's socket."""
     warnings = _check_common(infos)
-    _require_same(infos, "machine", "the host engine joins the ranks of one machine only")
+    _require_same(infos, "machine")
     return {"warnings": warnings, "doors": [info.get("door", "") for info in infos]}
 
 
 def decide_for_nccl(library: Library, infos: list[RankInfo]) -> Message:
     """The decision has "warnings", and NCCL's unique "id" in hex."""
     warnings = _check_common(infos)
-    _require_same(infos, "nccl", "ranks must use one version of NCCL")
+    _require_same(infos, "nccl")
     for (gpu, _), ranks in _ranks_by(infos, "gpu", "host id").items():
         if len(ranks) > 1 and not all("may share" in infos[rank] for rank in ranks):
             raise MismatchError(
@@ -113,9 +143,8 @@ def _refuse_loopback_between_machines(infos: list[RankInfo]) -> None:
 
 def _check_common(infos: list[RankInfo]) -> list[str]:
     """Raise for what must be the same, and return warnings for what should be."""
-    _require_same(infos, "engine", "ranks must all be on GPUs or all on the CPU")
-    for keyword in ("check", "watch"):
-        _require_same(infos, keyword, "ranks must agree on whether to compare and to watch their calls")
+    for key in ("engine", "check", "watch"):
+        _require_same(infos, key)
     warnings = []
     for name in PROTOCOL_VARIABLES:
         groups = _ranks_by(infos, name)
@@ -124,12 +153,12 @@ def _check_common(infos: list[RankInfo]) -> list[str]:
     return warnings
 
 
-def _require_same(infos: list[RankInfo], key: str, rule: str) -> None:
+def _require_same(infos: list[RankInfo], key: str) -> None:
     groups = _ranks_by(infos, key)
     if len(groups) > 1:
         _, *unlike_rank_0 = groups.values()
         ranks = [rank for group in unlike_rank_0 for rank in group]
-        raise MismatchError(f"{rule}, but the {key} is {_spell(groups)}", ranks)
+        raise MismatchError(f"{_RULES[key]}, but the {key} is {_spell(groups)}", ranks)
 
 
 def _ranks_by(infos: list[RankInfo], *keys: str) -> dict[tuple[str, ...], list[int]]:

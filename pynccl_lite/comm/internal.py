@@ -39,7 +39,9 @@ def from_unique_id(
 
 def on_the_host(endpoint: Endpoint, rank: int, world_size: int, options: Options, token: bytes) -> Communicator:
     """Like `connect` on the CPU, with an endpoint and a token of the caller's own."""
-    core = bootstrap.from_rendezvous(lambda _: endpoint, rank, world_size, HOST, options, token, options.timeout)
+    core = bootstrap.from_rendezvous(
+        lambda _: endpoint if world_size > 1 else None, rank, world_size, HOST, options, token, options.timeout
+    )
     return from_core(core)
 
 

@@ -1,10 +1,14 @@
-"""The ways to a communicator that go through a rendezvous: `init`, `connect` and `spawn`."""
+"""The ways to a communicator that go through a rendezvous: `init`, `connect`, `join` and `spawn`."""
 
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from .. import timing
+from ..cluster import respawn
 from ..cluster.address import LOOPBACK, Address, listen, parse_address
 from ..cluster.deadline import Deadline
 from ..cluster.environment import loopback_variables
@@ -12,14 +16,16 @@ from ..cluster.job import detect
 from ..cluster.launch.placement import Placement
 from ..cluster.launch.spawn import pickle_for_ranks, run_ranks
 from ..cluster.rendezvous import framing
-from ..cluster.rendezvous.endpoint import Endpoint, endpoint_at, endpoint_of
+from ..cluster.rendezvous.endpoint import Endpoint, endpoint_at, endpoint_of, lone_endpoint
 from ..cluster.sharing import ShareGpu, checked_share_gpu, shared_gpu_variables, thread_variables
-from ..errors import ArgumentError
+from ..errors import ArgumentError, PeerLostError
 from ..timing import DEFAULT_TIMEOUT
-from . import bootstrap, thread_ranks
+from . import bootstrap, recovery, thread_ranks
 from .arguments import checked_rank_and_size
-from .arrays.device import HOST, choose_device, make_current, open_gpu, spell_device
-from .communicator import Communicator, from_core
+from .arrays.device import HOST, choose_device, device_at, make_current, open_gpu, spell_device
+from .communicator import Communicator, core_of, from_core
+from .fault.announce import log
+from .membership.newcomer import parse_job_address
 from .options import OnFailure, Options, checked_options
 
 Result = TypeVar("Result")
@@ -37,6 +43,8 @@ def init(
     **config: int | str,
 ) -> Communicator:
     """Join the job that a launcher started, or be its only rank. The rank's GPU becomes the current one.
+
+    In a rank that `launch --respawn` has started again, it waits as `join` does.
 
     Args:
         device: "cpu", "cuda", "cuda:N", an index, or a torch or CuPy device. None is the local rank's GPU, or the CPU
@@ -62,7 +70,27 @@ def init(
     job = detect()
     options = checked_options(timeout, check, on_failure, watch, nvtx, config)
     index = _take_device(device, job.rank, job.local_rank, checked_share_gpu(share_gpu))
-    return _meet(functools.partial(endpoint_of, job), job.rank, job.world_size, index, options)
+    comm = _join_again(job.rank, index, options) if respawn.is_newcomer() else None
+    if comm is None:
+        comm = _meet(functools.partial(endpoint_of, job), job.rank, job.world_size, index, options)
+    if member := core_of(comm).member:
+        respawn.publish(job.rank, f"{member.router.address}/{member.job}")
+    return comm
+
+
+def _join_again(rank: int, device: int, options: Options) -> Communicator | None:
+    """For a rank that the launcher has started again. None if no rank is left, so that all start afresh."""
+    for pause in (timing.RESPAWN_ADDRESS_WAIT, 0):
+        published = [parse_job_address(address) for address in respawn.addresses()]
+        for job in dict.fromkeys(job for _, job in published):
+            addresses = [ports[0] for ports, its_job in published if its_job == job]
+            with suppress(PeerLostError):
+                return from_core(recovery.join(addresses, job, device_at(device), options, rank))
+        time.sleep(pause)
+    if respawn.job_has_finished():
+        raise PeerLostError(f"init: rank {rank} was started again, but the other ranks have finished without it")
+    log.warning("pynccl_lite: rank %d was started again, and finds no rank to join, so it starts a new job", rank)
+    return None
 
 
 def connect(
@@ -102,7 +130,36 @@ def connect(
     options = checked_options(timeout, check, on_failure, watch, nvtx, config)
     rank, world_size = checked_rank_and_size(rank, world_size)
     index = choose_device(device, preferred=rank, keep_current=True)
+    if world_size == 1:
+        return _meet(lambda _: lone_endpoint(where), rank, world_size, index, options)
     return _meet(lambda _: endpoint_at(where, rank), rank, world_size, index, options)
+
+
+def join(
+    address: str, *, device: object = None, timeout: float = DEFAULT_TIMEOUT, on_failure: OnFailure = "raise"
+) -> Communicator:
+    """Become a rank of a running job, when it next calls `recover(replace=True)` or `grow`.
+
+    PYNCCL_LITE_TOKEN must hold the job's token. The other options are the job's. The rank's GPU becomes current.
+
+    Args:
+        address: The `address` of one of the job's communicators.
+        device: As for `connect`, but None is the CPU if the job is there.
+        timeout: Seconds to wait for the job, and then as for `init`.
+        on_failure: As for `init`.
+
+    Returns:
+        This rank's communicator.
+
+    Raises:
+        ArgumentError: An argument is wrong, or there is no token.
+        CollectiveTimeoutError: The job did not take it in within the timeout.
+        MismatchError: It differs from the job in engine or NCCL version, or is on a GPU that a rank has.
+        PeerLostError: No rank of the job is left at that address.
+        Error: The job has another token, or a release of this package that speaks another protocol.
+    """
+    options = checked_options(timeout, False, on_failure, True, False, {})
+    return from_core(recovery.join(*parse_job_address(address), spell_device(device), options))
 
 
 def spawn(
@@ -215,7 +272,7 @@ def _take_device(device: object, rank: int, local_rank: int, share_gpu: ShareGpu
 
 
 def _meet(
-    find_endpoint: Callable[[Deadline], Endpoint], rank: int, world_size: int, device: int, options: Options
+    find_endpoint: Callable[[Deadline], Endpoint | None], rank: int, world_size: int, device: int, options: Options
 ) -> Communicator:
     token = framing.job_token()
     return from_core(

@@ -1,16 +1,18 @@
-"""The control channel: a rendezvous connection that stays open, and whose end means that the peer has gone."""
+"""A control channel: a connection between two ranks that never blocks, and whose end means that the peer is lost."""
 
+import ctypes
+import errno
 import os
 import socket
-import threading
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ... import timing
-from . import framing
-from .framing import Message, MessageReader, ProtocolError
+from .framing import MessageReader, ProtocolError
+from .protocol import MAX_HELLO_BYTES, MAX_MESSAGE_BYTES
 
-_MAX_MESSAGE_BYTES = 4 << 20
+_CHUNK_BYTES = 64 << 10
 _TCP_OPTIONS = {
     "TCP_NODELAY": 1,
     "TCP_KEEPIDLE": timing.KEEPALIVE_IDLE,
@@ -18,6 +20,13 @@ _TCP_OPTIONS = {
     "TCP_KEEPCNT": timing.KEEPALIVE_PROBES,
     "TCP_USER_TIMEOUT": 1000 * timing.SILENT_PEER,
 }
+
+# These keep the GIL. A socket's own methods give it up, and while the program runs Python it takes 5 ms to get back:
+# ten seconds for a question to a thousand ranks.
+_libc = ctypes.PyDLL(None, use_errno=True)
+for _function in (_libc.send, _libc.recv):
+    _function.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
+    _function.restype = ctypes.c_ssize_t
 
 _to_close_on_fork: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -35,51 +44,63 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-class ControlChannel:
-    """Messages between rank 0 and one rank. Any thread may send, and one thread reads."""
+def receive_buffer() -> "ctypes.Array[ctypes.c_char]":
+    """For `ControlChannel.read`. One serves all channels of a thread."""
+    return ctypes.create_string_buffer(_CHUNK_BYTES)
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._reader = MessageReader(_MAX_MESSAGE_BYTES)
-        self._send_lock = threading.Lock()
+
+class ControlChannel:
+    """A connection with its buffers. Its router locks it."""
+
+    def __init__(self, connection: socket.socket, peer: str | None, *, trusted: bool) -> None:
+        self.connection = connection
+        self.peer = peer  # its address; None for one that has connected to us, until its hello
+        self.trusted = trusted  # whether the peer has shown that it has the job's key
+        self.nonce = ""  # of our hello, if we have connected to it
+        self.connecting = False
+        self.outgoing = bytearray()
+        self.ended = False  # whether nothing more will arrive
+        self.garbled = False  # whether that is because what arrived was no message
+        self._reader: MessageReader | None = None
         close_on_fork(connection)
-        connection.settimeout(timing.SEND_WAIT)
+        connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in _TCP_OPTIONS.items():
                 with suppress(OSError):  # sandboxes lack some
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
-    def fileno(self) -> int:
-        return self._connection.fileno()
+    def flush(self) -> None:
+        """Send as much of `outgoing` as there is room for. A broken connection shows when it is read."""
+        while self.outgoing and not self.connecting:
+            chunk = bytes(self.outgoing[:_CHUNK_BYTES])
+            sent = _libc.send(self.connection.fileno(), chunk, len(chunk), socket.MSG_NOSIGNAL)
+            if sent >= 0:
+                del self.outgoing[:sent]
+            elif ctypes.get_errno() == errno.EAGAIN:
+                return
+            else:
+                self.outgoing.clear()
 
-    def send(self, kind: str, seconds: float = timing.SEND_WAIT, /, **fields: object) -> None:
-        """Send {"say": kind, **fields}. It never raises: a broken channel shows when it is read."""
-        data = framing.pack({"say": kind, **fields})
-        with self._send_lock:
-            try:
-                self._connection.settimeout(seconds)
-                self._connection.sendall(data)
-            except OSError:
-                with suppress(OSError):  # nothing could be understood after half a message
-                    self._connection.shutdown(socket.SHUT_WR)
-
-    def read(self) -> Message | None:
-        """Receive once, and return a message if that completes one. Raises EOFError when there will be no more."""
-        try:
-            if not self._reader.read(self._connection):
-                return None
-        except (OSError, ProtocolError):
-            raise EOFError from None
-        message = self._reader.message
-        self._reader = MessageReader(_MAX_MESSAGE_BYTES)
-        return message
-
-    def disconnect(self) -> None:
-        """End the channel, and wake the thread that reads it. That thread then closes it."""
-        with self._send_lock, suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        with self._send_lock:
-            self._connection.close()
+    def read(self, buffer: "ctypes.Array[ctypes.c_char]") -> Iterator[MessageReader]:
+        """The messages that have arrived. It sets `ended` at the end of the connection, or at bytes that are none."""
+        count = len(buffer)
+        while count == len(buffer):
+            count = _libc.recv(self.connection.fileno(), buffer, len(buffer), 0)
+            if count <= 0:
+                self.ended = count == 0 or ctypes.get_errno() != errno.EAGAIN
+                return
+            data = memoryview(buffer).cast("B")[:count]
+            while data and not self.ended:
+                reader = self._reader = self._reader or MessageReader(
+                    MAX_MESSAGE_BYTES if self.trusted else MAX_HELLO_BYTES
+                )
+                try:
+                    data = reader.feed(data)
+                except ProtocolError:
+                    self.ended = self.garbled = True
+                if reader.complete:
+                    self._reader = None
+                    yield reader
+            if self.ended:
+                return

@@ -4,56 +4,79 @@ import ipaddress
 import os
 import socket
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from ... import timing
 from ...errors import RANK_ERRORS, CollectiveTimeoutError, Error, PeerLostError
-from ..address import Address
+from ..address import Address, address_of, listen
 from ..deadline import Deadline
 from . import framing
-from .framing import Message, MessageReader, ProtocolError
-from .protocol import MAX_ANSWER_BYTES, MAX_HELLO_BYTES, PROTOCOL, RankInfo, Rendezvous, route_of
+from .framing import Message, MessageReader, ProtocolError, field
+from .protocol import MAX_HELLO_BYTES, MAX_MESSAGE_BYTES, PROTOCOL, RankInfo, Rendezvous, parse_addresses, route_of
 
 
 def join(address: Address, rank: int, world_size: int, info: RankInfo, token: bytes, deadline: Deadline) -> Rendezvous:
-    """Say hello to rank 0, and wait for its answer."""
-    connection, their_challenge = connect(address, deadline)
+    """Say hello to rank 0, and wait for its answers."""
     challenge = os.urandom(16).hex()
-    seconds_left = deadline.remaining()
-    hello = {"rank": rank, "world_size": world_size, "card": info, "challenge": challenge, "patience": seconds_left}
+    hello = {"rank": rank, "world_size": world_size, "card": info, "challenge": challenge}
+    connection, their_challenge = connect(address, deadline)
+    # Rank 0 gives up when our time ends. Wait a little longer, to hear from it who was missing.
+    longer = Deadline(deadline.remaining() + timing.RENDEZVOUS_GRACE, deadline.is_cancelled)
+
+    def ask(message: Message) -> Message:
+        connection.sendall(framing.pack(message, token, their_challenge))
+        answer = _receive(connection, MAX_MESSAGE_BYTES, longer)
+        if not answer.signed_with(token, challenge):
+            raise Error(f"rendezvous: {framing.TOKEN_VARIABLE} differs between rank {rank} and rank 0 at {address}")
+        return answer.message
+
     with ExitStack() as on_error:
-        on_error.enter_context(connection)
+        on_error.callback(lambda: connection.close())
         try:
-            route = route_of(connection, connection.getpeername()[0])
-            connection.sendall(framing.pack(hello, token, their_challenge))
-            # Rank 0 gives up when our time ends. Wait a little longer, to hear from it who was missing.
-            longer = Deadline(seconds_left + timing.RENDEZVOUS_GRACE, deadline.is_cancelled)
-            answer = _receive(connection, MAX_ANSWER_BYTES, longer)
+            while True:
+                try:
+                    route = route_of(connection, connection.getpeername()[0])
+                    answer = ask(hello | {"patience": deadline.remaining()})
+                    break
+                except OSError as error:
+                    if isinstance(error, TimeoutError) or deadline.passed:
+                        raise
+                # Rank 0 drops a connection that is slow to say hello. If it has left, this raises.
+                connection.close()
+                connection, their_challenge = _connect_once(address, deadline)
+            with _understood(answer, address):
+                decision, name = field(answer["decision"], dict), framing.parse_name(answer["name"])
+                key = token or field(answer["secret"], str).encode()
+                rank_0_host = str(ipaddress.ip_address(field(answer["home"], str)))
+            # On rank 0's machine, only rank 0 knows how other machines reach it.
+            host = route.host if route.leaves_machine else rank_0_host
+            listener = on_error.enter_context(listen(Address(host, 0), f"rank {rank}"))
+            answer = ask({"address": str(address_of(listener))})
+            with _understood(answer, address):
+                addresses = parse_addresses(answer["addresses"])
+                if len(addresses) != world_size:
+                    raise ProtocolError
         except TimeoutError:
             raise CollectiveTimeoutError(f"rendezvous: rank 0 did not answer within {deadline}", [0]) from None
         except (OSError, ProtocolError):
             raise PeerLostError(f"rendezvous: rank 0 at {address} left before all ranks met", [0]) from None
-        if not answer.signed_with(token, challenge):
-            raise Error(f"rendezvous: {framing.TOKEN_VARIABLE} differs between rank {rank} and rank 0 at {address}")
-        decision, name, rank_0_host = _parse_answer(answer.message, address)
         on_error.pop_all()
-    # On rank 0's machine, only rank 0 knows how other machines reach it.
-    own_host = route.host if route.leaves_machine else rank_0_host
-    return Rendezvous(decision, name, {0: connection}, own_host, token)
+    return Rendezvous(decision, name, {0: connection}, listener, addresses, key, bool(token))
 
 
-def _parse_answer(message: Message, address: Address) -> tuple[Message, str, str]:
-    with suppress(ProtocolError, ValueError):
-        match message:
-            case {"error": str(error), "message": str(text), "ranks": ranks}:
-                if error in RANK_ERRORS:
-                    raise RANK_ERRORS[error](text, framing.list_of(ranks, int))
-                raise Error(f"rank 0: {text}")
-            # The name becomes part of a file's.
-            case {"decision": dict(decision), "name": str(name), "home": str(host)} if name.isalnum():
-                ipaddress.ip_address(host)
-                return decision, name, host
-    raise Error(f"rendezvous: the answer of rank 0 at {address} makes no sense")
+@contextmanager
+def _understood(answer: Message, address: Address) -> Iterator[None]:
+    """Around parsing an answer. Raises the error that it is, or one that says that it makes no sense."""
+    try:
+        if "error" in answer:
+            error, text = field(answer["error"], str), field(answer["message"], str)
+            if error in RANK_ERRORS:
+                raise RANK_ERRORS[error](text, framing.list_of(answer["ranks"], int))
+            raise Error(f"rank 0: {text}")
+        yield
+    except framing.MALFORMED:
+        raise Error(f"rendezvous: the answer of rank 0 at {address} makes no sense") from None
 
 
 def is_open(address: Address) -> bool:

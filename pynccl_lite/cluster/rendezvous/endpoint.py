@@ -8,12 +8,14 @@ import itertools
 import os
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 from ...errors import CollectiveTimeoutError, Error
-from ..address import LOOPBACK, Address, listen, parse_address
+from ..address import LOOPBACK, Address, listen, own_host_towards, parse_address
 from ..deadline import Deadline
 from ..job import Job, stale_rank_hint
+from . import framing
 from .client import is_open
 
 Endpoint = socket.socket | Address  # the listening socket on rank 0, and its address on the others
@@ -25,8 +27,18 @@ def endpoint_at(address: Address, rank: int) -> Endpoint:
     return listen(address) if rank == 0 else address
 
 
-def endpoint_of(job: Job, deadline: Deadline) -> Endpoint:
+def lone_endpoint(address: Address) -> Address | None:
+    """For a job of one rank. With a token, newcomers can reach it at that host, if that is one of this machine's."""
+    if framing.job_token():
+        with suppress(OSError, UnicodeError):
+            return Address(own_host_towards(address), 0)
+    return None
+
+
+def endpoint_of(job: Job, deadline: Deadline) -> Endpoint | None:
     """That of a launched job. On one machine it is on loopback, whatever MASTER_ADDR says."""
+    if job.world_size == 1:
+        return None
     host = LOOPBACK if job.one_machine and job.master_addr != "::1" else job.master_addr
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _through_torchruns_store(job, host, deadline)

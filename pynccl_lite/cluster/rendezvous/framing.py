@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import math
 import os
 import socket
 from typing import Any, TypeVar
@@ -18,6 +19,10 @@ class ProtocolError(Exception):
     """What arrived is not a message of ours."""
 
 
+# What a parser raises for a field that makes no sense.
+MALFORMED = (ProtocolError, LookupError, OverflowError, TypeError, ValueError)
+
+
 def field(value: object, kind: type[Kind]) -> Kind:
     """A part of a message, which must be of exactly this type: JSON's true is no number."""
     if type(value) is not kind:
@@ -31,6 +36,19 @@ def list_of(values: object, kind: type[Kind]) -> list[Kind]:
     return values
 
 
+def parse_seconds(value: Any) -> float:
+    if not math.isfinite(value):
+        raise ProtocolError
+    return float(value)
+
+
+def parse_name(value: object) -> str:
+    """That of a communicator. It becomes part of a file's name."""
+    if not field(value, str).isalnum():
+        raise ProtocolError
+    return str(value)
+
+
 def job_token() -> bytes:
     return os.fsencode(os.environ.get(TOKEN_VARIABLE, ""))
 
@@ -41,7 +59,14 @@ def _sign(body: bytes, token: bytes, challenge: str) -> bytes:
 
 
 def pack(message: Message, token: bytes = b"", challenge: str = "") -> bytes:
-    body = json.dumps(message).encode()
+    return frame(encode(message), token, challenge)
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message).encode()
+
+
+def frame(body: bytes, token: bytes, challenge: str) -> bytes:
     return len(body).to_bytes(_LENGTH_BYTES, "big") + _sign(body, token, challenge) + body
 
 
@@ -52,6 +77,7 @@ class MessageReader:
         self._max_bytes = max_bytes
         self._data = bytearray()
         self.message: Message = {}
+        self.complete = False
 
     def _bytes_missing(self) -> int:
         length = int.from_bytes(self._data[:_LENGTH_BYTES], "big") if len(self._data) >= _LENGTH_BYTES else 0
@@ -64,17 +90,23 @@ class MessageReader:
         received = connection.recv(self._bytes_missing())
         if not received:
             raise ConnectionResetError("the connection was closed")
-        self._data += received
-        if self._bytes_missing():
-            return False
+        self.feed(memoryview(received))
+        return self.complete
+
+    def feed(self, data: memoryview) -> memoryview:
+        """Take this message's part of the data, and return the rest."""
+        while missing := self._bytes_missing():
+            if not data:
+                return data
+            self._data += data[:missing]
+            data = data[missing:]
         try:
             message = json.loads(self._data[_HEADER_BYTES:])
         except (ValueError, RecursionError):
             raise ProtocolError from None
-        if not isinstance(message, dict):
-            raise ProtocolError
-        self.message = message
-        return True
+        self.message = field(message, dict)
+        self.complete = True
+        return data
 
     def signed_with(self, token: bytes, challenge: str) -> bool:
         signature = self._data[_LENGTH_BYTES:_HEADER_BYTES]

@@ -2,9 +2,12 @@
 
 greeting   rank 0 -> rank r   {"protocol", "challenge"}
 hello      rank r -> rank 0   {"rank", "world_size", "card": its RankInfo, "patience": seconds left, "challenge"}
-answer     rank 0 -> rank r   {"decision", "name", "home": rank 0's address} or {"error", "message", "ranks"}
+decision   rank 0 -> rank r   {"decision", "name", "home": rank 0's host, "secret"}
+address    rank r -> rank 0   {"address": of the control port that it has now opened}
+addresses  rank 0 -> rank r   {"addresses": of all ranks}
 
-The hello and the answer are signed with the job's token. A hello with a wrong signature is answered {"refused"}.
+In the place of either answer, rank 0 may send {"error", "message", "ranks"}. The hello and the answers are signed with
+the job's token. A hello with a wrong signature is answered {"refused"}. A client that is dropped unheard tries again.
 """
 
 import ipaddress
@@ -12,28 +15,40 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .framing import Message
+from ..address import parse_ip_address
+from .framing import Message, list_of
 
-PROTOCOL = "pynccl_lite rendezvous 1"
+PROTOCOL = "pynccl_lite rendezvous 2"
 MAX_HELLO_BYTES = 16 << 10  # and of a greeting
-MAX_ANSWER_BYTES = 1 << 20
+MAX_MESSAGE_BYTES = 4 << 20  # of any other
 
 RankInfo = dict[str, str]  # what a rank says of itself: its machine, GPU, options
 Decide = Callable[[list[RankInfo]], Message]  # runs on rank 0, on all ranks' info
 
 
 class Rendezvous(NamedTuple):
-    """What a rank has once all have met. The connections are open, and the caller's to close."""
+    """What a rank has once all have met. The sockets are open, and the caller's to close."""
 
     decision: Message
     name: str  # random, and the same on all ranks
     connections: dict[int, socket.socket]  # by the rank at the other end: rank 0 has all, the others have rank 0's
-    host: str  # where the other ranks could reach this one
-    token: bytes
+    listener: socket.socket  # this rank's control port
+    addresses: list[str]  # of all ranks' control ports
+    key: bytes  # to those ports: the job's token, or else a secret that rank 0 has made
+    has_token: bool
 
     def close(self) -> None:
+        self.listener.close()
         for connection in self.connections.values():
             connection.close()
+
+
+def parse_addresses(value: object) -> list[str]:
+    """Those of control ports. Raises ProtocolError or ValueError."""
+    addresses = list_of(value, str)
+    for address in addresses:
+        parse_ip_address(address)
+    return addresses
 
 
 class Route(NamedTuple):

@@ -2,13 +2,14 @@
 
 import errno
 import os
-import resource
 import selectors
 import socket
 from contextlib import suppress
 
 from ... import timing
 from ...errors import CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
+from .. import open_files
+from ..address import parse_ip_address
 from ..deadline import Deadline
 from . import framing
 from .framing import Message, MessageReader, ProtocolError, field
@@ -42,13 +43,13 @@ class Server:
         self._admitted: list[_Client] = []
         self._infos: dict[int, RankInfo] = {}
         self._conflict: Error | None = None
-        _allow_open_files(world_size + 1024)
         self._selector = selectors.DefaultSelector()
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
 
     def collect(self) -> list[RankInfo]:
         """Wait for ranks 1 and up, and return their info in order."""
+        open_files.reserve(self._world_size, "rendezvous")
         while len(self._admitted) < self._world_size - 1 and not self._deadline.passed:
             for key, _ in self._selector.select(self._deadline.poll_interval(1)):
                 client = key.data
@@ -58,8 +59,7 @@ class Server:
                     self._read_hello(client)
                 elif client.connection.fileno() >= 0:  # an admitted rank has no more to say, so it has closed
                     self._selector.unregister(client.connection)
-                    problem = f"rendezvous: rank {client.rank} left before all ranks met"
-                    self._fail(PeerLostError(problem, [client.rank]))
+                    self._fail(_left(client.rank))
             while self._pending and self._oldest_pending().hello_deadline.passed:
                 self._drop(self._oldest_pending())
         if self._conflict:
@@ -70,13 +70,36 @@ class Server:
             )
         return [self._infos[rank] for rank in range(1, self._world_size)]
 
+    def collect_addresses(self) -> list[str]:
+        """After the decision: those of the control ports of ranks 1 and up, in order."""
+        readers = {client: MessageReader(MAX_HELLO_BYTES) for client in self._admitted}
+        addresses = {}
+        deadline = Deadline(max(self._deadline.remaining(), timing.RENDEZVOUS_GRACE), self._deadline.is_cancelled)
+        while readers and not deadline.passed:
+            for key, _ in self._selector.select(deadline.poll_interval(1)):
+                client = key.data
+                try:
+                    if readers[client].read(client.connection):
+                        addresses[client.rank] = str(parse_ip_address(readers.pop(client).message["address"]))
+                        self._selector.unregister(client.connection)
+                except (OSError, *framing.MALFORMED):
+                    raise _left(client.rank) from None
+        if silent := [client.rank for client in readers]:
+            raise CollectiveTimeoutError(f"rendezvous: {name_ranks(silent)} came, and then did not answer", silent)
+        return [addresses[rank] for rank in range(1, self._world_size)]
+
     def answer(self, message: Message) -> None:
         # Stop listening first: a rank that reads this may at once look for the next rendezvous on this port.
-        self._listener.close()
+        if self._listener.fileno() >= 0:
+            self._selector.unregister(self._listener)
+            self._listener.close()
+        for client in list(self._pending.values()):
+            self._drop(client)
+        body = framing.encode(message)
         for client in self._admitted:
-            with suppress(OSError):  # a rank that has gone is missed by the backend's own set-up
+            with suppress(OSError):  # a rank that has gone is missed at the next step
                 client.connection.settimeout(timing.RENDEZVOUS_GRACE)
-                client.connection.sendall(framing.pack(message, self._token, client.hello.message["challenge"]))
+                client.connection.sendall(framing.frame(body, self._token, client.hello.message["challenge"]))
 
     def own_address(self) -> str:
         """This machine's address, as ranks on other machines know it if there are any."""
@@ -160,10 +183,5 @@ class Server:
         client.connection.close()
 
 
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= count:
-        return
-    if hard != resource.RLIM_INFINITY:
-        count = min(count, hard)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+def _left(rank: int) -> PeerLostError:
+    return PeerLostError(f"rendezvous: rank {rank} left before all ranks met", [rank])

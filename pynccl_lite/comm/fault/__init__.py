@@ -8,7 +8,7 @@ markers, replays            let it see into the replays of plain graphs
 exchanges                   detects a wait that overstays in an engine's own code
 control_client              this rank's end of its channel to rank 0; detects a dead rank 0
 coordinator                 rank 0's end of all channels; detects other dead ranks, and collects the flight recorders
-protocol                    the messages between those two
-diagnosis, recovery         the coordinator's decisions: who is at fault, and who goes on
+protocol, digests           the messages between those two, and what they say of a flight recorder
+collector, diagnosis        how the coordinator finds who is at fault
 announce                    the log line, the saved record, and `on_failure`
 """

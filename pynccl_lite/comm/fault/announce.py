@@ -91,7 +91,12 @@ def start_callback(function: Callable[[Error], object], failure: Error, done: th
         finally:
             done.set()
 
+    run_in_background(run)
+
+
+def run_in_background(function: Callable[..., object], *arguments: object) -> None:
+    """For a step of a failure that may block, as writing a log can."""
     try:
-        threading.Thread(target=run, name="pynccl_lite on_failure", daemon=True).start()
+        threading.Thread(target=function, args=arguments, name="pynccl_lite failure", daemon=True).start()
     except RuntimeError:  # the interpreter is exiting
-        run()
+        function(*arguments)

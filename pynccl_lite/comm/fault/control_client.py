@@ -1,21 +1,19 @@
 """One rank's end of its control channel to the coordinator."""
 
-import select
-import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 from ... import timing
-from ...cluster.address import Address, parse_address
 from ...cluster.deadline import Deadline
-from ...cluster.rendezvous.channel import ControlChannel
-from ...cluster.rendezvous.framing import Message, ProtocolError, field, list_of
-from ...cluster.rendezvous.protocol import Rendezvous
+from ...cluster.rendezvous.framing import MALFORMED, Message, field, list_of
+from ...cluster.rendezvous.protocol import Decide, RankInfo
+from ...cluster.rendezvous.router import UNKNOWN, Loss, Router
 from ...errors import CollectiveTimeoutError, Error, PeerLostError, name_ranks
 from ..lifecycle import STARTING, Lifecycle
-from . import diagnosis, protocol
+from . import diagnosis, digests, protocol
 from .activity import Activity
+from .announce import Identity, run_in_background
 from .coordinator import Coordinator
 from .diagnosis import Diagnosis, RankFailure
 from .flight_recorder import COLLECTIVES, EXCHANGING, IDLE, LEFT, WAITING, FlightRecorder, OpInfo, RankReport, Turns
@@ -25,44 +23,65 @@ from .protocol import Kind
 class ControlClient:
     """Puts this rank's questions to the coordinator, which it starts if this is rank 0.
 
-    Its own thread answers for the rank, whatever the program is doing. That thread calls `on_diagnosis` with the error
-    to fail with, when the coordinator sends one or is itself lost.
+    The router's thread answers for the rank, whatever the program is doing. `on_diagnosis` is called with the error to
+    fail with, in a thread of its own, when the coordinator sends one or is itself lost.
     """
 
     def __init__(
         self,
-        rendezvous: Rendezvous,
-        rank: int,
-        world_size: int,
+        router: Router,
+        addresses: Sequence[str],
+        identity: Identity,
         lifecycle: Lifecycle,
         recorder: FlightRecorder,
         activity: Activity,
         on_diagnosis: Callable[[BaseException], None],
     ) -> None:
-        self.host = rendezvous.host
-        self.token = rendezvous.token
-        self._rank = rank
+        name, self._rank, self._world_size = identity
+        self._addresses = addresses
         self._lifecycle = lifecycle
         self._recorder = recorder
         self._activity = activity
         self._on_diagnosis = on_diagnosis
-        self._report_wait = timing.report_wait(world_size)
-        self._diagnosis_wait = timing.diagnosis_wait(world_size)
+        self._report_wait = timing.report_wait(self._world_size)
+        self._diagnosis_wait = timing.diagnosis_wait(self._world_size)
         self._diagnosis_overdue = False  # whether one wait for it has come to nothing, so that no second is made
+        self._hello: RankInfo | None = None  # while `meet` waits
         self._sent_failure: BaseException | None = None
+        self._reported: RankReport | None = None  # what the coordinator has the digests of
+        self._report_lock = threading.Lock()
         self._left: dict[int, Turns] = {}  # of some ranks that have closed
+        self._looks_for_stuck_calls = False
         self._inbox: dict[str, Message] = {}  # the last message of each kind
         self._inbox_changed = threading.Condition()
-        self._disconnected = threading.Event()
-        if rank == 0:
-            connection, coordinators_end = socket.socketpair()
-            Coordinator({0: coordinators_end, **rendezvous.connections})
-        else:
-            connection = rendezvous.connections[0]
-        self._channel = ControlChannel(connection)
+        self._coordinator_is_lost = False
+        self._disconnected = threading.Event()  # the same, once that has had its effect
+        self._call_later = router.call_later
+        self._coordinator = Coordinator(router, name, addresses) if self._rank == 0 else None
+        coordinators_topic, topic = protocol.topics(name)
+        self._subscription = router.subscribe(topic, coordinators_topic, self)
 
-    def start(self) -> None:
-        threading.Thread(target=self._listen, name="pynccl_lite control client", daemon=True).start()
+    # Starting
+
+    def announce_start(self) -> None:
+        """For a communicator without a rendezvous, before `meet`: from now on, the death of any rank is noticed."""
+        if self._coordinator:
+            self._coordinator.invite()
+        else:
+            self._send(Kind.KEEPALIVE)
+
+    def meet(self, info: RankInfo, decide: Decide, deadline: Deadline) -> Message:
+        """Wait for all ranks, and return what `decide` does on rank 0."""
+        self._hello = info
+        self._send(Kind.HELLO, info=info)
+        if self._coordinator and self._take(Kind.ALL_HERE, deadline):
+            self._send(Kind.DECISION, decision=decide([info for _, info in sorted(self._coordinator.infos.items())]))
+        answer = self._take(Kind.DECISION, deadline)
+        self._hello = None
+        if answer is None:
+            raise CollectiveTimeoutError(f"not all ranks came to the new communicator within {deadline}")
+        decision: Message = answer["decision"]
+        return decision
 
     # After a failure
 
@@ -71,7 +90,7 @@ class ControlClient:
         if self._sent_failure is None and Kind.DIAGNOSIS not in self._inbox:
             self._sent_failure = error
             self._send_report()
-            self._channel.send(Kind.FAILURE, trouble=RankFailure.of(self._rank, error))
+            self._send(Kind.FAILURE, failure=RankFailure.of(self._rank, error))
 
     def diagnose(self, error: Error) -> BaseException:
         """Send this rank's error, and return the one that names the ranks at fault."""
@@ -86,30 +105,17 @@ class ControlClient:
 
     def wait_for_diagnosis(self) -> Message | None:
         """Return when all ranks have been sent one, or cannot be."""
-        if not self._diagnosis_overdue:
-            self._diagnosis_overdue = not self._wait_for(Kind.DIAGNOSIS, Deadline(self._diagnosis_wait))
+        while not self._diagnosis_overdue:
+            keepalive = self._inbox.get(Kind.KEEPALIVE)
+            if self._wait_for(Kind.DIAGNOSIS, Deadline(self._diagnosis_wait)):
+                break
+            self._diagnosis_overdue = self._disconnected.is_set() or self._inbox.get(Kind.KEEPALIVE) is keepalive
         return self._inbox.get(Kind.DIAGNOSIS)
 
-    def find_survivors(self, own_address: Address, deadline: Deadline) -> tuple[list[int], Address]:
-        """For `recover`: the ranks that go on, and where the first of them listens."""
-        self._channel.send(Kind.RECOVER, address=str(own_address), patience=deadline.remaining())
-        answer = None
-        if self._take(Kind.PING, Deadline(self._diagnosis_wait)):  # the coordinator is alive, so give it the full time
-            answer = self._take(
-                Kind.RECOVERED, Deadline(deadline.remaining() + timing.RECOVERY_GRACE + self._diagnosis_wait)
-            )
-        if answer is None:
-            raise PeerLostError(
-                f"recover: rank 0 {'has gone' if self._disconnected.is_set() else 'does not answer'}, and the "
-                "survivors find each other through it, so recovery cannot be had. Start again with connect or init.",
-                [0],
-            )
-        if "absent" in answer:
-            text = f"recover: {name_ranks(answer['absent'])}, alive and not at fault, did not call it in time"
-            raise CollectiveTimeoutError(text, answer["absent"])
-        if self._rank not in answer["survivors"]:
-            raise Error(f"recover: {name_ranks(answer['survivors'])} went on without this rank, which came too late")
-        return answer["survivors"], answer["address"]
+    def blamed(self) -> Collection[str]:
+        """The addresses of the ranks that a recovery need not wait for."""
+        absent = set(self._inbox[Kind.DIAGNOSIS]["verdict"].absent) if Kind.DIAGNOSIS in self._inbox else ()
+        return {self._addresses[rank] for rank in absent if 0 <= rank < self._world_size}
 
     # Before a collective
 
@@ -123,7 +129,7 @@ class ControlClient:
 
     def _compare(self, kind: str, call: OpInfo, deadline: Deadline, **fields: object) -> Diagnosis | None:
         self._recorder.pending = call  # after a failure it stays, for the report
-        self._channel.send(kind, call=call.as_list(), **fields)
+        self._send(kind, call=call.as_list(), **fields)
         answer = self._take(Kind.CHECK_RESULT, deadline)
         if answer is None:
             if self._disconnected.is_set():
@@ -164,16 +170,16 @@ class ControlClient:
     def say_goodbye(self, abort_reason: str | None) -> None:
         """With a reason, the other ranks fail, and are told it."""
         # Two messages, since the goodbye must arrive, and the report may be too long for a rank 0 that is not reading.
-        self._channel.send(
-            Kind.GOODBYE, turns=self._recorder.turns() | self._activity.replays.turns(), why=abort_reason
-        )
+        self._send(Kind.GOODBYE, turns=self._recorder.turns() | self._activity.replays.turns(), why=abort_reason)
         if abort_reason is None:
-            self._channel.send(Kind.REPORT, timing.LAST_REPORT_WAIT, report=self._report(LEFT))
+            report = self._snapshot(LEFT)
+            calls = digests.calls_on(report, digests.last_pages(report))
+            self._send(Kind.REPORT, report=digests.summary(report, self._rank, self._world_size) | {"calls": calls})
 
     def disconnect(self, deadline: Deadline) -> None:
-        """After the goodbye. The coordinator hangs up first, since a reset from our side could lose its messages."""
+        """After the goodbye. Wait until that has been heard, since closing a socket could lose it."""
         deadline.wait(self._disconnected)
-        self._channel.disconnect()
+        self._subscription.close()
 
     # Waiting for the coordinator
 
@@ -187,66 +193,79 @@ class ControlClient:
         self._wait_for(kind, deadline)
         return self._inbox.pop(kind, None)
 
-    # Its own thread
+    # On the router's thread
 
-    def _listen(self) -> None:
-        poll = select.poll()
-        poll.register(self._channel, select.POLLIN)
-        waiting_at, next_look = None, Deadline(0)
+    def on_message(self, peer: str, message: Message) -> None:
+        if peer != self._addresses[0] or self._coordinator_is_lost:
+            return
         try:
-            while True:
-                a_rank_leaves = self._left or Kind.RANK_CLOSING in self._inbox
-                readable = poll.poll(1000 * next_look.left() if a_rank_leaves else None)
-                if readable and (message := self._channel.read()) is not None:
-                    self._handle(_parsed(message))
-                if not (a_rank_leaves and next_look.passed):
-                    continue
-                next_look = Deadline(timing.STUCK_POLL)
-                before, waiting_at = waiting_at, self._turns_if_waiting()
-                if waiting_at is not None and waiting_at == before:
-                    self._channel.send(Kind.STUCK, turns=waiting_at)
-        except EOFError:
-            self._lose_coordinator(diagnosis.DIED)
-        except ProtocolError:
+            self._handle(_parsed(message))
+        except MALFORMED:
             self._lose_coordinator(diagnosis.SENT_NONSENSE)
 
+    def on_lost(self, peer: str, loss: Loss) -> None:
+        if peer == self._addresses[0] and not self._coordinator_is_lost:
+            self._lose_coordinator(diagnosis.DIED)
+
     def _handle(self, message: Message) -> None:
+        kind = message["say"]
+        if kind == Kind.DIAGNOSIS and kind in self._inbox:
+            return
         with self._inbox_changed:
-            self._inbox[message["say"]] = message
+            self._inbox[kind] = message
             self._inbox_changed.notify_all()
-        match message["say"]:
+        match kind:
+            case Kind.INVITATION if self._hello is not None:
+                self._send(Kind.HELLO, info=self._hello)
             case Kind.REQUEST_REPORT if not self._lifecycle.is_closed():
                 self._send_report()
+            case Kind.REQUEST_CALLS if self._reported:
+                self._send(Kind.CALLS, calls=digests.calls_on(self._reported, message["pages"], message["whole"]))
             case Kind.DIAGNOSIS:
-                self._on_diagnosis(self._error_for(message["verdict"]))
-            case Kind.RANK_LEFT:
-                self._left[message["rank"]] = message["turns"]
+                run_in_background(self._on_diagnosis, self._error_for(message["verdict"]))
+            case Kind.RANK_LEFT | Kind.RANK_CLOSING:
+                if kind == Kind.RANK_LEFT:
+                    self._left[message["rank"]] = message["turns"]
+                if not self._looks_for_stuck_calls:
+                    self._looks_for_stuck_calls = True
+                    self._look_for_stuck_call(None)
             case Kind.REQUEST_PROGRESS:
                 self._send_progress(Kind.PROGRESS)
-            case Kind.PING:
-                self._channel.send(Kind.PONG)
+            case Kind.GOODBYE_HEARD:
+                self._note_disconnected()
+        # Before the diagnosis, no subscriber means that the coordinator has not started yet.
+        if kind == UNKNOWN and (Kind.DIAGNOSIS in self._inbox or self._lifecycle.is_closed()):
+            self._note_disconnected()
 
     def _lose_coordinator(self, how: str) -> None:
-        self._channel.close()
-        if not (self._lifecycle.is_closed() or 0 in self._left):
-            time.sleep(timing.DEATH_GRACE)
-            self._on_diagnosis(diagnosis.diagnose_lost_ranks({0: how}).error_on(self._rank))
+        self._coordinator_is_lost = True
+        if self._lifecycle.is_closed() or 0 in self._left:
+            self._note_disconnected()
+        else:
+            self._call_later(timing.DEATH_GRACE, lambda: run_in_background(self._fail_without_coordinator, how))
+
+    def _fail_without_coordinator(self, how: str) -> None:
+        self._on_diagnosis(diagnosis.diagnose_lost_ranks({0: how}).error_on(self._rank))
+        self._note_disconnected()
+
+    def _note_disconnected(self) -> None:
         with self._inbox_changed:
+            self._coordinator_is_lost = True
             self._disconnected.set()
             self._inbox_changed.notify_all()
-        if 0 in self._left:
-            self._watch_for_calls_that_need_rank_0()
 
-    def _watch_for_calls_that_need_rank_0(self) -> None:
-        """Rank 0 has ended in good order. The others may go on among themselves, but not with a call that needs it."""
-        waiting_at = None
-        while not self._lifecycle.is_closed():
-            time.sleep(timing.STUCK_POLL)
-            before, waiting_at = waiting_at, self._turns_if_waiting()
-            if waiting_at is not None and waiting_at == before and self._waits_for_closed_rank_0():
+    def _look_for_stuck_call(self, before: Turns | None) -> None:
+        """Once a rank has closed, the others may go on among themselves, but not with a call that needs it."""
+        if self._lifecycle.has_stopped():
+            return
+        waiting_at = self._turns_if_waiting()
+        if waiting_at is not None and waiting_at == before:
+            self._send(Kind.STUCK, turns=waiting_at)
+            if self._disconnected.is_set() and self._waits_for_closed_rank_0():
                 error = PeerLostError("a call waits for a rank that has gone")
-                self._on_diagnosis(self._diagnose_alone(error, silent=[]))
+                run_in_background(self._on_diagnosis, self._diagnose_alone(error, silent=[]))
                 return
+        self._call_later(timing.STUCK_POLL, lambda: self._look_for_stuck_call(waiting_at))
 
     # For any thread
 
@@ -254,17 +273,24 @@ class ControlClient:
         """The first that closed in good order, and rank 0 if it has."""
         return list(self._left)
 
-    def _report(self, activity: str) -> Message:
-        return self._recorder.report(activity, self._activity.replays.report())
+    def _send(self, kind: str, /, **fields: object) -> None:
+        if not self._coordinator_is_lost:
+            self._subscription.send(self._addresses[:1], kind, **fields)
+
+    def _snapshot(self, activity: str) -> RankReport:
+        return self._recorder.snapshot(activity, self._activity.replays.report())
 
     def _send_report(self) -> None:
-        self._channel.send(Kind.REPORT, report=self._report(self._current_activity()))
+        with self._report_lock:
+            if self._reported is None:
+                self._reported = self._snapshot(self._current_activity())
+                self._send(Kind.REPORT, report=digests.summary(self._reported, self._rank, self._world_size))
 
     def _send_progress(self, kind: str) -> None:
         recorder, activity = self._recorder, self._activity
         finished, perhaps = activity.finished(recorder), activity.perhaps_finished(recorder)
         # Without replays: a rank that is closing may have queued some that have yet to begin.
-        self._channel.send(kind, made=recorder.made(), finished=finished, perhaps=perhaps)
+        self._send(kind, made=recorder.made(), finished=finished, perhaps=perhaps)
 
     def _current_activity(self) -> str:
         if self._recorder.pending or self._lifecycle.state is STARTING:
@@ -285,7 +311,7 @@ class ControlClient:
 
     def _diagnose_alone(self, error: Error, silent: list[int]) -> Error:
         """With no coordinator, from this rank's flight recorder and what rank 0 said when it left."""
-        reports = {self._rank: RankReport.from_json(self._report(WAITING))}
+        reports = {self._rank: self._snapshot(WAITING)}
         if 0 in self._left:
             reports[0] = RankReport(LEFT, self._left[0], {})
         return diagnosis.diagnose(RankFailure.of(self._rank, error), reports, silent).error_on(self._rank)
@@ -298,21 +324,19 @@ class ControlClient:
 
 def _parsed(message: Message) -> Message:
     """The message, with its fields checked and turned into our types."""
-    try:
-        match field(message["say"], str):
-            case Kind.CHECK_RESULT if message["verdict"] is None:
-                pass
-            case Kind.CHECK_RESULT | Kind.DIAGNOSIS:
-                message["verdict"] = protocol.parse_diagnosis(message["verdict"])
-            case Kind.RANK_LEFT:
-                message.update(rank=field(message["rank"], int), turns=protocol.parse_turns(message["turns"]))
-            case Kind.AWAITED:
-                list_of(message["ranks"], int)
-                list_of([message["silent"], message["unsure"]], bool)
-            case Kind.RECOVERED if "absent" in message:
-                list_of(message["absent"], int)
-            case Kind.RECOVERED:
-                message.update(survivors=list_of(message["survivors"], int), address=parse_address(message["address"]))
-    except protocol.MALFORMED:
-        raise ProtocolError from None
+    match field(message["say"], str):
+        case Kind.DECISION:
+            field(message["decision"], dict)
+        case Kind.CHECK_RESULT if message["verdict"] is None:
+            pass
+        case Kind.CHECK_RESULT | Kind.DIAGNOSIS:
+            message["verdict"] = protocol.parse_diagnosis(message["verdict"])
+        case Kind.REQUEST_CALLS:
+            pages, whole = list_of(message["pages"], str), map(protocol.parse_position, message["whole"])
+            message.update(pages=set(pages), whole=set(whole))
+        case Kind.RANK_LEFT:
+            message.update(rank=field(message["rank"], int), turns=protocol.parse_turns(message["turns"]))
+        case Kind.AWAITED:
+            list_of(message["ranks"], int)
+            list_of([message["silent"], message["unsure"]], bool)
     return message

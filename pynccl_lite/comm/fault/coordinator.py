@@ -1,97 +1,89 @@
-"""The thread on rank 0 that hears from every rank, its own included, and tells them all one diagnosis."""
+"""The part of rank 0 that hears from every rank, its own included, and tells them all one diagnosis."""
 
-import selectors
-import socket
-import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ... import timing
 from ...cluster.deadline import Deadline
-from ...cluster.rendezvous.channel import ControlChannel
-from ...cluster.rendezvous.framing import Message, field
+from ...cluster.rendezvous.framing import MALFORMED, Message, field, list_of
+from ...cluster.rendezvous.protocol import RankInfo
+from ...cluster.rendezvous.router import Loss, Router
 from ...errors import MismatchError, PeerLostError
 from . import diagnosis, protocol
+from .collector import Collector
 from .diagnosis import Diagnosis, RankFailure
 from .flight_recorder import COLLECTIVES, LEFT, OpInfo, RankReport, Turns
 from .progress import Progress
 from .protocol import Kind
-from .recovery import Recovery
 
 
 class Coordinator:
-    """Rank 0's end of all control channels.
+    """Rank 0's end of all control channels. It runs on the router's thread.
 
     It has two ways to a diagnosis. If ranks are lost, it names them. If a rank reports a failure, it asks all for their
     flight recorders and compares those. It serves until every rank has gone, so it can outlive rank 0's communicator.
     """
 
-    def __init__(self, connections: dict[int, socket.socket]) -> None:
+    def __init__(self, router: Router, name: str, addresses: Sequence[str]) -> None:
+        self.infos: dict[int, RankInfo] = {}  # of the ranks that have said hello
+        self._world_size = len(addresses)
+        self._ranks = {address: rank for rank, address in enumerate(addresses)}
         # Rank 0 is told last, since it may exit on what it hears.
-        self._channels = {rank: ControlChannel(connections[rank]) for rank in sorted(connections, reverse=True)}
-        self._world_size = len(connections)
-        self._selector = selectors.DefaultSelector()
+        self._connected = dict(reversed(list(enumerate(addresses))))
         self._checks: dict[int, OpInfo] = {}
         self._window_checks: dict[int, tuple[int, OpInfo]] = {}  # each rank's turn and call
+        self._polls_absent_ranks = False
         self._progress = Progress(self._world_size)
-        self._next_poll = Deadline(0)  # of the ranks that a check of windows still lacks
         self._left: dict[int, RankReport] = {}  # ranks that closed, each with its turns, in case no full report comes
         self._lost: dict[int, str] = {}  # ranks that died or aborted, and how
-        self._lost_deadline: Deadline | None = None  # for others to be lost with them
-        self._failure: tuple[RankFailure, Deadline] | None = None  # the first reported, and the deadline for reports
-        self._reports: dict[int, dict[str, Any]] = {}  # not parsed yet
+        self._early_reports: dict[int, Any] = {}  # from before a failure, and not parsed yet
+        self._collector: Collector | None = None  # from the first failure that is reported
+        self._awaited: set[int] = set()  # ranks that owe it an answer
+        self._answer_deadline = Deadline(0)  # for the next of those
+        self._next_step: Callable[[], None] | None = None  # once they have answered, or that has passed
+        self._silent: list[int] = []
         self._diagnosis: Diagnosis | None = None
-        self._recovery: Recovery | None = None
-        self._recovered = False  # only once: latecomers must not form a second communicator
-        for rank, channel in self._channels.items():
-            self._selector.register(channel, selectors.EVENT_READ, rank)
-        threading.Thread(target=self._serve, name="pynccl_lite coordinator", daemon=True).start()
+        self._call_later = router.call_later
+        self._subscription = router.subscribe(*protocol.topics(name), self)
 
-    def _serve(self) -> None:
+    def invite(self) -> None:
+        """For a communicator without a rendezvous. It also connects to each rank, whose death would else go unseen."""
+        self._subscription.send(list(self._ranks), Kind.INVITATION)
+
+    def on_message(self, peer: str, message: Message) -> None:
+        rank = self._ranks.get(peer, -1)
+        if rank not in self._connected:
+            return
         try:
-            while self._channels:
-                for key, _ in self._selector.select(timing.COORDINATOR_TICK if self._has_deadline() else None):
-                    self._read(key.data)
-                if self._diagnosis is None:
-                    self._poll_absent_ranks()
-                    self._diagnose_if_ready()
-                else:
-                    self._recover_if_ready(self._diagnosis)
-        finally:
-            for rank in list(self._channels):
-                self._drop(rank)
-            self._selector.close()
-
-    def _has_deadline(self) -> bool:
-        if self._diagnosis is None:
-            return self._lost_deadline is not None or self._failure is not None or bool(self._window_checks)
-        return self._recovery is not None
-
-    def _read(self, rank: int) -> None:
-        try:
-            message = self._channels[rank].read()
-            if message is not None:
-                self._handle(rank, message)
-        except EOFError:
-            self._lose(rank, diagnosis.DIED)
-        except protocol.MALFORMED:
+            self._handle(rank, message)
+        except MALFORMED:
+            self._send(rank, Kind.DIAGNOSIS, verdict=diagnosis.diagnose_lost_ranks({rank: diagnosis.SENT_NONSENSE}))
             self._lose(rank, diagnosis.SENT_NONSENSE)
+
+    def on_lost(self, peer: str, loss: Loss) -> None:
+        if (rank := self._ranks.get(peer, -1)) in self._connected:
+            self._lose(rank, diagnosis.DIED)
 
     def _lose(self, rank: int, how: str) -> None:
         if rank not in self._left:
+            if not self._lost:  # others may be lost with it
+                self._call_later(timing.DEATH_GRACE, self._name_lost_ranks)
             self._lost[rank] = how
-            if self._lost_deadline is None:
-                self._lost_deadline = Deadline(timing.DEATH_GRACE)
         self._drop(rank)
 
     def _handle(self, rank: int, message: Message) -> None:
         match message["say"]:
+            case Kind.HELLO:
+                self._note_hello(rank, field(message["info"], dict))
+            case Kind.DECISION if rank == 0:
+                self._send_to_all(Kind.DECISION, decision=message["decision"])
             case Kind.FAILURE:
-                self._request_reports(protocol.parse_failure(message["trouble"]))
+                self._request_reports(protocol.parse_failure(message["failure"]))
             case Kind.REPORT:
-                self._reports[rank] = message["report"]
-                if message["report"]["activity"] == LEFT:  # its last word
-                    self._drop(rank)
+                self._note_report(rank, message["report"])
+            case Kind.CALLS if self._collector and rank in self._collector.reports:
+                self._collector.add_calls(rank, message["calls"])
+                self._note_answer(rank)
             case Kind.CHECK:
                 self._checks[rank] = protocol.parse_call(message["call"], self._world_size)
                 if len(self._checks) == self._world_size:
@@ -108,15 +100,13 @@ class Coordinator:
             case Kind.GOODBYE if message["why"]:
                 # No grace here: its kernels are about to be stopped, and may send garbage as they end.
                 self._lost[rank] = str(message["why"])
-                self._lost_deadline = Deadline(0)
-                self._diagnose_if_ready()
-                self._drop(rank)
+                self._name_lost_ranks()
+                self._dismiss(rank)
             case Kind.GOODBYE:
                 turns = protocol.parse_turns(message["turns"])
                 if rank == 0 or not self._left:
                     self._send_to_all(Kind.RANK_LEFT, rank=rank, turns=turns)
                 self._left[rank] = RankReport(LEFT, turns, {})
-                self._reports.pop(rank, None)
             case Kind.STUCK:
                 turns = protocol.parse_turns(message["turns"])
                 gone = self._progress.closing | {other: last.turns for other, last in self._left.items()}
@@ -124,19 +114,22 @@ class Coordinator:
                 if any(diagnosis.needs_closed_rank(rank, turns, other, last) for other, last in gone.items()):
                     error = PeerLostError("a call waits for a rank that has gone")
                     self._request_reports(RankFailure.of(rank, error))
-            case Kind.RECOVER if not self._recovered:
-                if self._recovery is None:
-                    self._recovery = Recovery()
-                    self._send_to_all(Kind.PING)
-                self._recovery.arrive(rank, field(message["address"], str), protocol.parse_seconds(message["patience"]))
-            case Kind.PONG if self._recovery:
-                self._recovery.alive.add(rank)
+
+    def _note_hello(self, rank: int, info: RankInfo) -> None:
+        list_of(list(info.values()), str)
+        if self._diagnosis:  # it was not there yet to hear it
+            self._send(rank, Kind.DIAGNOSIS, verdict=self._diagnosis)
+        elif rank not in self.infos:
+            self.infos[rank] = info
+            if len(self.infos) == self._world_size:
+                self._send(0, Kind.ALL_HERE)
 
     # Windows
 
     def _check_windows(self, rank: int, turn: int, call: OpInfo) -> None:
-        if not self._window_checks:
-            self._next_poll = Deadline(timing.STUCK_POLL)
+        if not self._polls_absent_ranks:
+            self._polls_absent_ranks = True
+            self._call_later(timing.STUCK_POLL, self._poll_absent_ranks)
         self._window_checks[rank] = turn, call
         if len(self._window_checks) < self._world_size:
             return
@@ -148,9 +141,10 @@ class Coordinator:
 
     def _poll_absent_ranks(self) -> None:
         """A rank that has not asked for the check may be late, or may have made its call at the foreseen place."""
-        if self._window_checks and self._next_poll.passed:
-            self._next_poll = Deadline(timing.STUCK_POLL)
-            self._request_progress(self._channels.keys())
+        self._polls_absent_ranks = bool(self._window_checks and self._connected and self._diagnosis is None)
+        if self._polls_absent_ranks:
+            self._request_progress(self._connected)
+            self._call_later(timing.STUCK_POLL, self._poll_absent_ranks)
 
     def _notice_skipped_check(self, made: Turns) -> None:
         if any(made.get(COLLECTIVES, 0) > turn for turn, _ in self._window_checks.values()):
@@ -170,11 +164,11 @@ class Coordinator:
         if not self._progress.closing:  # from now on, ranks say when they are stuck
             self._send_to_all(Kind.RANK_CLOSING)
         self._progress.closing[rank] = made
-        awaited = self._progress.awaited_by(rank, self._channels)
+        awaited = self._progress.awaited_by(rank, self._connected)
         self._request_progress(awaited)
         silent = all(map(self._progress.is_silent, awaited))
         unsure = all(self._progress.has_perhaps_finished(other, rank) for other in awaited)
-        self._channels[rank].send(Kind.AWAITED, ranks=awaited, silent=silent, unsure=unsure)
+        self._send(rank, Kind.AWAITED, ranks=awaited, silent=silent, unsure=unsure)
 
     def _note_progress(self, rank: int, message: Message) -> Turns:
         """Returns the calls that the rank has made."""
@@ -183,54 +177,115 @@ class Coordinator:
         return protocol.parse_turns(message["made"])
 
     def _request_progress(self, ranks: Iterable[int]) -> None:
-        for rank in self._progress.to_ask(ranks):
-            self._channels[rank].send(Kind.REQUEST_PROGRESS)
+        self._send_to(self._progress.to_ask(ranks), Kind.REQUEST_PROGRESS)
 
-    # Failures
+    # Failures. Lost ranks come first: whatever failures the others report then are only a consequence.
+
+    def _name_lost_ranks(self) -> None:
+        self._announce(diagnosis.diagnose_lost_ranks(self._lost))
 
     def _request_reports(self, failure: RankFailure) -> None:
-        if self._failure is None and self._diagnosis is None:
-            self._failure = failure, Deadline(timing.report_wait(self._world_size))
-            self._send_to_all(Kind.REQUEST_REPORT)
-
-    def _diagnose_if_ready(self) -> None:
-        """Lost ranks come first: whatever failures the others report then are only a consequence."""
-        if self._diagnosis is not None:
+        if self._collector or self._diagnosis or self._lost:
             return
-        if self._lost_deadline is not None:
-            if self._lost_deadline.passed:
-                self._diagnosis = diagnosis.diagnose_lost_ranks(self._lost)
-        elif self._failure is not None:
-            failure, deadline = self._failure
-            if deadline.passed or self._channels.keys() <= self._reports.keys():
-                self._diagnosis = self._diagnose_from_reports(failure)
-        if self._diagnosis is not None:
-            self._send_to_all(Kind.DIAGNOSIS, verdict=self._diagnosis)
-
-    def _diagnose_from_reports(self, failure: RankFailure) -> Diagnosis:
-        # They are parsed only now: that takes time, in which a rank whose report was still unread would seem silent.
-        reports = dict(self._left)
-        for rank, report in self._reports.items():
+        self._collector = Collector(failure, self._world_size)
+        for rank, report in self._early_reports.items():
             try:
-                reports[rank] = protocol.parse_report(report, self._world_size)
-            except protocol.MALFORMED:
-                return diagnosis.diagnose_lost_ranks({rank: diagnosis.SENT_NONSENSE})
-        for rank in self._progress.closing.keys() & reports.keys():
+                self._collector.add_summary(rank, report)
+            except MALFORMED:
+                self._announce(diagnosis.diagnose_lost_ranks({rank: diagnosis.SENT_NONSENSE}))
+                return
+        asked = [rank for rank in self._connected if rank not in self._early_reports]
+        self._early_reports.clear()
+        self._send_to(asked, Kind.REQUEST_REPORT)
+        self._call_later(timing.keepalive_interval(self._world_size), self._keep_ranks_waiting)
+        self._wait_for(asked, self._request_calls)
+
+    def _note_report(self, rank: int, report: Any) -> None:
+        is_last_word = report["activity"] == LEFT
+        if self._collector is None:
+            self._early_reports[rank] = report
+        elif rank not in self._collector.reports and self._next_step == self._request_calls:
+            self._collector.add_summary(rank, report)
+            self._note_answer(rank)
+        if is_last_word:
+            self._dismiss(rank)
+
+    def _request_calls(self) -> None:
+        assert self._collector
+        reports = self._collector.reports
+        self._silent = sorted(self._connected.keys() - reports.keys() - self._left.keys())
+        for rank, last in self._left.items():
+            reports.setdefault(rank, last)
+        for rank in (self._progress.closing.keys() | self._left.keys()) & reports.keys():
             reports[rank] = reports[rank]._replace(activity=LEFT)
-        silent = sorted(self._channels.keys() - reports.keys())
-        return diagnosis.diagnose(failure, reports, silent)
+        wanted = self._collector.wanted(self._connected.keys() - self._left.keys())
+        for rank, request in wanted.items():
+            self._send(rank, Kind.REQUEST_CALLS, **request)
+        self._wait_for(wanted, self._diagnose)
 
-    def _recover_if_ready(self, found: Diagnosis) -> None:
-        if self._recovery and (outcome := self._recovery.outcome(self._channels, found.absent)):
-            self._send_to_all(Kind.RECOVERED, **outcome)
-            self._recovery = None
-            self._recovered = True
+    def _diagnose(self) -> None:
+        assert self._collector
+        self._collector.spread_first_differences()
+        reports = dict(sorted(self._collector.reports.items()))
+        self._announce(diagnosis.diagnose(self._collector.failure, reports, self._silent))
 
-    def _send_to_all(self, kind: str, **fields: object) -> None:
-        for channel in self._channels.values():
-            channel.send(kind, **fields)
+    def _announce(self, found: Diagnosis) -> None:
+        if self._diagnosis is None:
+            self._diagnosis, self._collector, self._next_step = found, None, None
+            self._send_to_all(Kind.DIAGNOSIS, verdict=found)
+            self._call_later(timing.MEET_WAIT, self._subscription.close)  # a stopped rank may never say goodbye
+
+    # Waiting for answers. Only a time in which none came counts against the ranks that still owe one.
+
+    def _wait_for(self, ranks: Iterable[int], then: Callable[[], None]) -> None:
+        self._awaited, self._next_step = set(ranks), then
+        self._answer_deadline = Deadline(timing.report_wait(self._world_size))
+        self._look_at_deadline(then)
+
+    def _note_answer(self, rank: int) -> None:
+        if rank in self._awaited:
+            self._awaited.remove(rank)
+            self._answer_deadline = Deadline(timing.report_wait(self._world_size))
+            if not self._awaited:
+                self._take_next_step()
+
+    def _look_at_deadline(self, step: Callable[[], None], seen: Deadline | None = None) -> None:
+        """It has passed only if a timer set for it finds it still the same, since a timer runs after all is read."""
+        deadline = self._answer_deadline
+        if self._next_step != step:
+            return
+        if deadline is seen or not self._awaited:
+            self._take_next_step()
+        else:
+            self._call_later(deadline.left(), lambda: self._look_at_deadline(step, deadline))
+
+    def _take_next_step(self) -> None:
+        step, self._next_step = self._next_step, None
+        if step and not self._lost:
+            step()
+
+    def _keep_ranks_waiting(self) -> None:
+        if self._diagnosis is None and self._connected:
+            self._send_to_all(Kind.KEEPALIVE)
+            self._call_later(timing.keepalive_interval(self._world_size), self._keep_ranks_waiting)
+
+    # Channels
+
+    def _send(self, rank: int, kind: str, /, **fields: object) -> None:
+        self._send_to([rank], kind, **fields)
+
+    def _send_to(self, ranks: Iterable[int], kind: str, /, **fields: object) -> None:
+        self._subscription.send([self._connected[rank] for rank in ranks if rank in self._connected], kind, **fields)
+
+    def _send_to_all(self, kind: str, /, **fields: object) -> None:
+        self._subscription.send(self._connected.values(), kind, **fields)
+
+    def _dismiss(self, rank: int) -> None:
+        self._send(rank, Kind.GOODBYE_HEARD)
+        self._drop(rank)
 
     def _drop(self, rank: int) -> None:
-        channel = self._channels.pop(rank)
-        self._selector.unregister(channel)
-        channel.close()
+        self._connected.pop(rank, None)
+        self._note_answer(rank)
+        if not self._connected:
+            self._subscription.close()

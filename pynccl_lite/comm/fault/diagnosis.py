@@ -7,7 +7,18 @@ from typing import NamedTuple
 
 from ...cluster.deadline import spell_seconds
 from ...errors import RANK_ERRORS, CollectiveTimeoutError, Error, MismatchError, PeerLostError, name_ranks
-from .flight_recorder import COLLECTIVES, EXCHANGING, LEFT, QUEUED, REPLAYED, WAITING, OpInfo, RankReport
+from .flight_recorder import (
+    COLLECTIVES,
+    EXCHANGING,
+    LEFT,
+    QUEUED,
+    REPLAYED,
+    WAITING,
+    OpInfo,
+    Position,
+    RankReport,
+    peer_of,
+)
 
 # The ways to lose a rank, as they follow its name in a message.
 DIED = "has died: its connection ended without a goodbye"
@@ -54,10 +65,8 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
     timed_out = failure.error == CollectiveTimeoutError.__name__
     # Until a deadline has passed, a living rank that is behind has done nothing wrong.
     suspects = [rank for rank, report in reports.items() if timed_out or report.activity == LEFT]
-    in_exchange = timed_out and failure.rank in reports and reports[failure.rank].activity == EXCHANGING
-    # That rank may itself have left out a call, for which others wait.
-    waiting = [rank for rank, report in reports.items() if in_exchange and report.activity == WAITING]
-    behind = _ranks_behind(waiting[0] if waiting else failure.rank, reports, suspects)
+    in_exchange = _timed_out_in_exchange(failure, reports)
+    behind = _ranks_behind(_first_waiter(failure, reports), reports, suspects)
     difference = next(itertools.chain(_differences(reports, ""), _differences(reports, REPLAYED)), None)
     if not timed_out and (behind or difference):  # that is cause enough, and the silent may only be slow
         silent = []
@@ -103,9 +112,27 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
 # Ranks that are behind
 
 
+def calls_to_quote(failure: RankFailure, reports: Mapping[int, RankReport]) -> set[tuple[int, Position]]:
+    """The calls that `diagnose` may say that a rank never arrived at, each with the rank that has made it."""
+    firsts = {_first_waiter(failure, reports), max(reports, key=lambda rank: _replayed(reports[rank]), default=0)}
+    return {(waiter, position) for first in firsts for _, waiter, position in _waits(first, reports, reports)}
+
+
+def _timed_out_in_exchange(failure: RankFailure, reports: Mapping[int, RankReport]) -> bool:
+    timed_out = failure.error == CollectiveTimeoutError.__name__
+    return timed_out and failure.rank in reports and reports[failure.rank].activity == EXCHANGING
+
+
+def _first_waiter(failure: RankFailure, reports: Mapping[int, RankReport]) -> int:
+    """A rank whose exchange has timed out may itself have left out a call, for which others wait."""
+    if _timed_out_in_exchange(failure, reports):
+        return next((rank for rank, report in reports.items() if report.activity == WAITING), failure.rank)
+    return failure.rank
+
+
 def first_unmatched_call(
     rank: int, turns: Mapping[str, int], other: int, its_turns: Mapping[str, int]
-) -> tuple[str, int] | None:
+) -> Position | None:
     """The track and turn of the first call that `rank` has made, and `other` has not made its side of."""
     for prefix in (REPLAYED, ""):  # a replayed call has begun on the GPU, and any other may be queued behind it
         for track, its_track in _shared_tracks(rank, other):
@@ -131,27 +158,43 @@ def _shared_tracks(rank: int, other: int) -> list[tuple[str, str]]:
     return [(COLLECTIVES, COLLECTIVES), (f"recv {other}", f"send {rank}"), (f"send {other}", f"recv {rank}")]
 
 
-def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Collection[int]) -> dict[int, str]:
-    """Of the suspects, those that `first` waits for, and those that they wait for in turn; each with its sentence."""
-    found: dict[int, str] = {}
+def _waits(
+    first: int, reports: Mapping[int, RankReport], suspects: Collection[int]
+) -> Iterator[tuple[int, int, Position]]:
+    """The suspects that `first` waits for, and those that they wait for in turn; each with its waiter, and at what."""
     waiters = [first] if first in reports else []
     remaining = set(suspects) - {first}
+    seen = -1, -1  # no remaining rank has made fewer collectives, or replayed fewer
     while waiters:
         waiter = waiters.pop()
-        for rank in sorted(remaining):
-            if position := first_unmatched_call(waiter, reports[waiter].turns, rank, reports[rank].turns):
-                call = reports[waiter].calls.get(position, "which is no longer on record")
-                where = _name_call(waiter, *position)
-                found[rank] = f"never arrived at {where}, {call}: {_describe_activity(reports[rank])}"
+        turns = reports[waiter].turns
+        furthest = max(seen[0], turns.get(COLLECTIVES, 0)), max(seen[1], _replayed(reports[waiter]))
+        candidates = remaining if furthest != seen else remaining.intersection(map(peer_of, turns))
+        seen = furthest
+        for rank in sorted(candidates):
+            if position := first_unmatched_call(waiter, turns, rank, reports[rank].turns):
+                yield rank, waiter, position
                 remaining.remove(rank)
                 if reports[rank].activity == WAITING:
                     waiters.append(rank)
+
+
+def _ranks_behind(first: int, reports: Mapping[int, RankReport], suspects: Collection[int]) -> dict[int, str]:
+    """Those ranks, each with its sentence."""
+    found = {}
+    for rank, waiter, position in _waits(first, reports, suspects):
+        call = reports[waiter].calls.get(position, "which is no longer on record")
+        found[rank] = f"never arrived at {_name_call(waiter, *position)}, {call}: {_describe_activity(reports[rank])}"
     return found
+
+
+def _replayed(report: RankReport) -> int:
+    return report.turns.get(REPLAYED + COLLECTIVES, 0)
 
 
 def _last_in_replays(reports: Mapping[int, RankReport]) -> dict[int, str]:
     """The ranks that have begun the fewest replayed collectives. They may be the first to time out, in other work."""
-    counts = {rank: report.turns.get(REPLAYED + COLLECTIVES, 0) for rank, report in reports.items()}
+    counts = {rank: _replayed(report) for rank, report in reports.items()}
     if len(set(counts.values())) <= 1:
         return {}
     fewest = min(counts.values())
@@ -170,10 +213,10 @@ def _describe_activity(report: RankReport) -> str:
         return "closed its communicator or exited"
     if report.activity == EXCHANGING:
         return "alive, and waiting in its engine's own exchange"
-    if not report.calls:
+    if report.last is None:
         return "alive but elsewhere, with no call made yet"
-    last = next(reversed(report.calls.values()))
-    if last.track.startswith(REPLAYED):
+    track, last = report.last
+    if track.startswith(REPLAYED):
         return f"alive, but its GPU is still at {last}, or at the work after it"
     if report.activity == WAITING:
         return f"alive and waiting too, after {last}"
@@ -195,18 +238,23 @@ def compare(calls: Mapping[int, OpInfo], strict: bool = True) -> Diagnosis | Non
     if len(groups) <= 1:
         return _compare_uneven_sizes(calls)
     largest = [group for group in groups if len(group) == len(groups[0])]
-    wrong = groups[1:] if len(largest) == 1 else groups
+    wrong, tied = (groups[1:], []) if len(largest) == 1 else (groups, largest)
     lines = [f"  {name_ranks(group)}: {calls[group[0]]}" for group in sorted(groups[:_MAX_LINES])]
-    return Diagnosis(MismatchError.__name__, "\n".join(lines), [rank for group in wrong for rank in group], largest)
+    return Diagnosis(MismatchError.__name__, "\n".join(lines), [rank for group in wrong for rank in group], tied)
 
 
 def _compare_uneven_sizes(calls: Mapping[int, OpInfo]) -> Diagnosis | None:
     """In an uneven all_to_all, what each rank sends another must be what that one expects."""
-    uneven = [(rank, call) for rank, call in sorted(calls.items()) if call.recv_sizes]
-    for sender, sent in uneven:
-        for receiver, received in uneven:
-            if sent.sizes and received.recv_sizes and sent.sizes[receiver] != received.recv_sizes[sender]:
-                return _mismatched_pair(sender, sent, receiver, received)
+    uneven = [rank for rank, call in sorted(calls.items()) if call.sizes and call.recv_sizes]
+    sent, received = [calls[rank].sizes or () for rank in uneven], [calls[rank].recv_sizes or () for rank in uneven]
+    if not uneven or min(map(len, sent + received)) <= uneven[-1]:  # cut short, since they were only to be shown
+        return None
+    expected = list(zip(*received, strict=False))  # by sender
+    for sender, sizes in zip(uneven, sent, strict=True):
+        actual = tuple(map(sizes.__getitem__, uneven))
+        if actual != expected[sender]:
+            receiver = next(rank for rank, a, b in zip(uneven, actual, expected[sender], strict=True) if a != b)
+            return _mismatched_pair(sender, calls[sender], receiver, calls[receiver])
     return None
 
 
@@ -232,15 +280,10 @@ def _differences(reports: Mapping[int, RankReport], prefix: str) -> Iterator[Dia
         for (track, turn), sent in report.calls.items():
             if track.startswith(f"{prefix}send") and sent.peer is not None and sent.peer in reports:
                 received = reports[sent.peer].calls.get((f"{prefix}recv {rank}", turn))
-                if received and _payload(received) != _payload(sent):
+                if received and received.fingerprint() != sent.fingerprint():
                     found = _mismatched_pair(rank, sent, sent.peer, received)
                     where = _name_call(rank, track, turn)
                     yield found._replace(text=f"the ranks first differ at {where}:\n{found.text}")
-
-
-def _payload(message: OpInfo) -> object:
-    """What a send and its recv have in common. A whole replay has no size, but a checksum of its messages'."""
-    return message.graph if message.operation == "replay" else message.nbytes
 
 
 def _lines_by_text(texts: Mapping[int, str]) -> list[str]:

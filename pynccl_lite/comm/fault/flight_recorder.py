@@ -26,7 +26,7 @@ LEFT = "left"  # it has closed its communicator
 
 _ONE_WAY = ("send", "broadcast", "broadcast_json", "reduce", "gather", "scatter", "all_to_all", "replay")
 _ENDLESS = 2**62
-_MAX_SIZES_IN_A_REPORT = 100_000  # each uneven call has one a rank, and a report must fit in one message
+SIZES_SHOWN = 16  # of an uneven call's, in a message
 
 
 class OpInfo(NamedTuple):
@@ -83,6 +83,13 @@ class OpInfo(NamedTuple):
         amount = "uneven" if self.recv_sizes else self.sizes or self.count
         return self.operation, self.root, amount, self.dtype, self.op, self.graph, *optional
 
+    def fingerprint(self) -> object:
+        """What a call and those that it meets on other ranks have alike, though they were not compared beforehand."""
+        if self.peer is None:
+            return self.signature(strict=False)
+        # A whole replay has no size, but a checksum of its messages'.
+        return self.graph if self.operation == "replay" else self.nbytes
+
     def as_list(self) -> list[Any]:
         """For a message. `from_json` is the way back."""
         fields = list(self)
@@ -113,8 +120,8 @@ JSON_FIELDS: dict[str, tuple[type[Any], bool]] = {
 
 
 def _shortened(sizes: tuple[int, ...]) -> str:
-    shown = ", ".join(map(str, sizes[:16]))
-    return f"[{shown}, ...]" if len(sizes) > 16 else f"[{shown}]"
+    shown = ", ".join(map(str, sizes[:SIZES_SHOWN]))
+    return f"[{shown}, ...]" if len(sizes) > SIZES_SHOWN else f"[{shown}]"
 
 
 def replay_of(calls: Sequence[OpInfo]) -> list[OpInfo]:
@@ -128,6 +135,12 @@ def replay_of(calls: Sequence[OpInfo]) -> list[OpInfo]:
     ]
 
 
+def peer_of(track: str) -> int | None:
+    """The rank at the other end of a track's sends or receives. None for collectives."""
+    last_word = track.rpartition(" ")[2]
+    return int(last_word) if last_word.isdecimal() and len(last_word) < 12 else None
+
+
 def checksum(calls: list[OpInfo]) -> str:
     # A send and its recv have only their size in common.
     signatures = [call.signature(strict=False) if call.peer is None else call.nbytes for call in calls]
@@ -136,6 +149,7 @@ def checksum(calls: list[OpInfo]) -> str:
 
 Entry = tuple[OpInfo, int, int, float]  # a call, its number among all of this rank's, its turn, and the time
 Turns = dict[str, int]  # how many calls each track has had
+Position = tuple[str, int]  # a call's track and turn
 
 
 class Replayed(NamedTuple):
@@ -183,8 +197,8 @@ class FlightRecorder:
             turns[COLLECTIVES] += 1
         return turns
 
-    def report(self, activity: str, replayed: Replayed | None = None) -> dict[str, Any]:
-        """The JSON of a `RankReport`. Its "kinds" are the distinct calls, and its "calls" are (index there, turn)."""
+    def snapshot(self, activity: str, replayed: Replayed | None = None) -> "RankReport":
+        """The record as it stands, with a pending collective and what plain graphs are replaying."""
         pending = self.pending
         entries = list(self.entries)
         turns = self.turns()
@@ -194,21 +208,10 @@ class FlightRecorder:
             turns |= replayed.turns
             calls += replayed.calls
             quiet = min(quiet, replayed.quiet)
-        kinds: dict[OpInfo, int] = {}
-        newest_first = []
         if pending:
-            kinds[pending] = 0
-            newest_first.append((0, turns[COLLECTIVES] - 1))
-        room = _MAX_SIZES_IN_A_REPORT
-        for call, turn in reversed(calls):
-            if call not in kinds:
-                room -= len(call.sizes or ())
-                if room < 0:
-                    break
-                kinds[call] = len(kinds)
-            newest_first.append((kinds[call], turn))
-        distinct = [call.as_list() for call in kinds]
-        return {"activity": activity, "turns": turns, "kinds": distinct, "calls": newest_first[::-1], "quiet": quiet}
+            calls.append((pending, turns[COLLECTIVES] - 1))
+        last = (calls[-1][0].track, str(calls[-1][0])) if calls else None
+        return RankReport(activity, turns, {(call.track, turn): call for call, turn in calls}, quiet, last)
 
     def peers_may_lack_data(self) -> bool:
         """Whether a call that can finish before a peer has begun it came after the last one that cannot."""
@@ -219,15 +222,10 @@ class FlightRecorder:
 
 
 class RankReport(NamedTuple):
-    """One rank's flight recorder and activity, as the coordinator sees them."""
+    """One rank's flight recorder and activity. The coordinator's copy has only the calls that it has fetched."""
 
     activity: str
     turns: Turns
-    calls: dict[tuple[str, int], OpInfo]  # by track and turn, oldest first
-    quiet: float = 0  # seconds since the last
-
-    @classmethod
-    def from_json(cls, message: dict[str, Any]) -> "RankReport":
-        kinds = [OpInfo.from_json(fields) for fields in message["kinds"]]
-        calls = {(kinds[kind].track, turn): kinds[kind] for kind, turn in message["calls"]}
-        return cls(message["activity"], dict(message["turns"]), calls, float(message["quiet"]))
+    calls: dict[Position, OpInfo]  # oldest first
+    quiet: float = 0  # seconds since the last call
+    last: tuple[str, str] | None = None  # that call's track, and the call in words

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ... import timing
 from ...cluster.deadline import Deadline
-from ...cluster.rendezvous.protocol import Rendezvous
+from ...cluster.rendezvous.router import Router
 from ...errors import ClosedError, Error, RankError
 from ..lifecycle import Lifecycle
 from ..options import Options
@@ -46,7 +46,6 @@ class FaultHandler:
         identity: Identity,
         options: Options,
         lifecycle: Lifecycle,
-        rendezvous: Rendezvous | None = None,
         mesh: MeshLink | None = None,
     ) -> None:
         self.identity = identity
@@ -60,22 +59,18 @@ class FaultHandler:
         self._mesh_axes: list[Callable[[BaseException], None]] = []  # if it is the root of meshes: how to fail them
         self._announced = threading.Event()
         self._callback_done = threading.Event()
-        if rendezvous:
-            self.connect(rendezvous)
         if mesh:
             mesh.axes.append(lifecycle)
-            mesh.root.add_mesh_axis(lambda failure: self.fail(_as_seen_from_an_axis(failure, mesh.ranks)))
+            fail = self.fail if identity.world_size > 1 else self._fail_with_mesh
+            mesh.root.add_mesh_axis(lambda failure: fail(_as_seen_from_an_axis(failure, mesh.ranks)))
 
-    def connect(self, rendezvous: Rendezvous) -> None:
-        """Keep the rendezvous's connections as the control channel. All ranks do, before their first call."""
-        if self.recorder is None:
-            rendezvous.close()
-            return
-        _, rank, world_size = self.identity
+    def connect(self, router: Router, addresses: Sequence[str]) -> ControlClient:
+        """Start the control client, given each rank's control port. All ranks do, before their first call."""
+        assert self.recorder
         self.control = ControlClient(
-            rendezvous, rank, world_size, self.lifecycle, self.recorder, self.activity, self.fail
+            router, addresses, self.identity, self.lifecycle, self.recorder, self.activity, self.fail
         )
-        self.control.start()
+        return self.control
 
     def deadline(self, seconds: float | None = None) -> Deadline:
         """For a wait on other ranks, by default of the timeout. It passes early if the communicator fails or closes."""
@@ -126,6 +121,12 @@ class FaultHandler:
         """Fail for a reason that the program knows already, such as Ctrl-C: no log line, and no `on_failure`."""
         if self._record(cause):
             self.lifecycle.note_failure_delivered()
+            self._announced.set()
+            self._callback_done.set()
+
+    def _fail_with_mesh(self, failure: BaseException) -> None:
+        """For an axis of one rank, which has nothing to add to what the whole mesh announces."""
+        if self._record(failure):
             self._announced.set()
             self._callback_done.set()
 

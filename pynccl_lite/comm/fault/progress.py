@@ -4,10 +4,10 @@ Over a network, a send has finished once its data is in a buffer of the sender's
 communicator. So a rank that closes first waits for its peers to finish their side of its calls.
 """
 
-import time
 from collections.abc import Collection, Iterable
 
 from ... import timing
+from ...cluster import clock
 from .flight_recorder import COLLECTIVES, Turns
 
 
@@ -25,7 +25,7 @@ class Progress:
     def to_ask(self, ranks: Iterable[int]) -> list[int]:
         """Those of these ranks that owe no answer yet. They now do."""
         new = [rank for rank in ranks if rank not in self._asked_at]
-        self._asked_at.update(dict.fromkeys(new, time.monotonic()))
+        self._asked_at.update(dict.fromkeys(new, clock.now()))
         return new
 
     def note_answer(self, rank: int, finished: Turns, perhaps: Turns | None) -> None:
@@ -34,7 +34,7 @@ class Progress:
         self._asked_at.pop(rank, None)
 
     def is_silent(self, rank: int) -> bool:
-        return rank in self._asked_at and time.monotonic() - self._asked_at[rank] > timing.report_wait(self._world_size)
+        return rank in self._asked_at and clock.now() - self._asked_at[rank] > timing.report_wait(self._world_size)
 
     def awaited_by(self, rank: int, connected: Collection[int]) -> list[int]:
         """The ranks that have yet to finish a collective that this closing rank has made, or to receive its sends."""

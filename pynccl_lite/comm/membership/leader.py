@@ -1,0 +1,123 @@
+"""Deciding which processes go on together."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from ... import timing
+from ...cluster.deadline import Deadline
+from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
+from .pings import Pings
+from .protocol import Request
+from .view import View, require_right_to_go_on
+
+
+class Round:
+    """The leader's list of the ranks that have called `recover` or `grow`, from the first of them to its decision."""
+
+    def __init__(self, leader: str, pings: Pings) -> None:
+        self.requests: dict[str, Request] = {}
+        self.pings = pings
+        self._leader = leader
+        self._deadlines: dict[str, Deadline] = {}  # the callers' own
+        self._grace = Deadline(timing.RECOVERY_GRACE)
+
+    def add(self, peer: str, request: Request) -> None:
+        self.requests[peer] = request
+        self._deadlines[peer] = Deadline(max(request.seconds, timing.RECOVERY_GRACE))
+        self._grace = Deadline(timing.RECOVERY_GRACE)
+
+    def remove(self, peer: str) -> None:
+        self.requests.pop(peer, None)
+        self._deadlines.pop(peer, None)
+
+    def decide(
+        self, views: Sequence[View], gone: Collection[str], blamed: Collection[str], newcomers: Mapping[str, int | None]
+    ) -> View | None:
+        """The next view, or None while it is too early to say. A RankError that it raises is for all the callers.
+
+        `views` are the last that has started, and those chosen since. `newcomers` have the ranks that they would like.
+        """
+        started, requests = views[0], self._requests_that_count()
+        known = {address for view in views for address in view.addresses}
+        self.pings.ping(address for address in known if address not in requests and address not in gone)
+        # A start can fail on some ranks only. Those that have seen it succeed say what comes next.
+        generation = max(request.generation for request in requests.values())
+        leading = {peer: request for peer, request in requests.items() if request.generation == generation}
+        wish = next(iter(leading.values()))
+        awaited = [address for address in views[-1].addresses if address not in requests and address not in gone]
+        if awaited and not self._may_leave_out(awaited, blamed, started, wish):
+            return None
+        _require_same_call(leading, started)
+        if wish.extra_ranks and (lost := started.ranks_of(known - requests.keys())):
+            raise PeerLostError(f"grow: {name_ranks(lost)} did not take part, so call recover() first", lost)
+        try:
+            require_right_to_go_on(views, self._leader, requests, gone, wish.quorum)
+        except PeerLostError:
+            if not self._grace.passed:  # ranks that were left out before may yet turn out to have exited
+                return None
+            raise
+
+        slots = [address if address in requests else None for address in started.addresses] + [None] * wish.extra_ranks
+        if wish.replace or wish.extra_ranks:
+            spare = {address: rank for address, rank in newcomers.items() if address not in known}
+            if not self._fill(slots, spare, wish):
+                return None
+        addresses = list(filter(None, slots))
+        previous = [requests[address].rank if address in requests else None for address in addresses]
+        epoch = max(views[-1].epoch, *(request.epoch for request in requests.values()))
+        return View(os.urandom(4).hex(), epoch + 1, generation + 1, addresses, previous)
+
+    def _requests_that_count(self) -> dict[str, Request]:
+        """A `recover` fails the communicator, and so ends the calls of `grow` on it."""
+        recovering = {request.generation for request in self.requests.values() if not request.extra_ranks}
+        return {
+            peer: request
+            for peer, request in self.requests.items()
+            if not (request.extra_ranks and request.generation in recovering)
+        }
+
+    def _may_leave_out(self, awaited: list[str], blamed: Collection[str], started: View, wish: Request) -> bool:
+        """A rank that is blamed or silent gets a moment, and is then left out. A healthy one never is."""
+        if not self._grace.passed:
+            return False
+        healthy = {address for address in awaited if address not in blamed and not self.pings.is_silent(address)}
+        if self._is_out_of_time() and (ranks := started.ranks_of(set(filter(self.pings.has_answered, healthy)))):
+            text = f"{wish.op_name}: {name_ranks(ranks)}, alive and not at fault, did not call it in time"
+            raise CollectiveTimeoutError(text, ranks)
+        return not healthy
+
+    def _fill(self, slots: list[str | None], newcomers: Mapping[str, int | None], wish: Request) -> bool:
+        """Put newcomers in the gaps, if enough of them answer: in the rank that each would like, or else in order."""
+        self.pings.ping(newcomers)
+        ready = list(filter(self.pings.has_answered, newcomers))
+        gaps = [rank for rank, address in enumerate(slots) if address is None]
+        if len(ready) < len(gaps):
+            if self._is_out_of_time() and (len(newcomers) < len(gaps) or any(map(self.pings.is_slow, newcomers))):
+                text = (
+                    f"{wish.op_name}: {len(ready)} of the {len(gaps)} newcomers for {name_ranks(gaps)} joined in time"
+                )
+                raise CollectiveTimeoutError(text, gaps)
+            return False
+        for address in list(ready):
+            if (rank := newcomers[address]) in gaps:
+                slots[rank] = address
+                gaps.remove(rank)
+                ready.remove(address)
+        for rank, address in zip(gaps, ready, strict=False):
+            slots[rank] = address
+        return True
+
+    def _is_out_of_time(self) -> bool:
+        return any(deadline.passed for deadline in self._deadlines.values())
+
+
+def _require_same_call(requests: Mapping[str, Request], started: View) -> None:
+    callers = defaultdict(set)
+    for peer, request in requests.items():
+        callers[str(request)].add(peer)
+    if len(callers) > 1:
+        groups = sorted(((started.ranks_of(peers), call) for call, peers in callers.items()), key=lambda g: -len(g[0]))
+        text = "; ".join(f"{call} on {name_ranks(ranks)}" for ranks, call in groups)
+        odd = [rank for ranks, _ in groups[1:] for rank in ranks]
+        raise MismatchError(f"the ranks make different calls, so none was made: {text}", odd)

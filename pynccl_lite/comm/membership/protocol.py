@@ -1,0 +1,71 @@
+"""The messages about membership, and parsers for their fields. They are part of the rendezvous's PROTOCOL.
+
+Each message of a member also has "started": the epoch and name of the newest view that it knows to have started.
+"""
+
+from typing import Any, NamedTuple
+
+from ...cluster.rendezvous.framing import ProtocolError, field, list_of, parse_name, parse_seconds
+from ...cluster.rendezvous.protocol import parse_addresses
+from ...errors import RANK_ERRORS, Error
+from .view import View
+
+
+class Kind:
+    """Each kind of message, with its fields."""
+
+    PING = "ping"
+    PONG = "pong"
+
+    # Between a member and its leader
+    REQUEST = "request"  # request: a Request
+    WITHDRAW = "withdraw"
+    VIEW = "view"  # view, gone. Also to newcomers that are taken in, and to ranks that are left out.
+    REFUSAL = "refusal"  # error, text, ranks
+
+    # Between a newcomer and any member
+    KNOCK = "knock"
+    WELCOME = "welcome"  # job: what a newcomer must know; addresses. It comes again with each new view.
+    JOIN = "join"  # rank: the number that it would like, or null
+
+
+class Request(NamedTuple):
+    """One rank's call of `recover` or `grow`."""
+
+    replace: bool
+    quorum: bool
+    extra_ranks: int  # 0 unless it is `grow`
+    seconds: float  # that it has left
+    rank: int  # in the communicator that it was called on
+    generation: int  # of that one
+    epoch: int = 0  # the greatest that the rank knows of
+
+    def __str__(self) -> str:
+        return (
+            f"grow({self.extra_ranks})"
+            if self.extra_ranks
+            else f"recover(replace={self.replace}, quorum={self.quorum})"
+        )
+
+    @property
+    def op_name(self) -> str:
+        return "grow" if self.extra_ranks else "recover"
+
+
+def parse_request(value: Any) -> Request:
+    replace, quorum, count, seconds, *numbers = value
+    rank, generation, epoch = list_of(numbers, int)
+    replace, quorum = list_of([replace, quorum], bool)
+    return Request(replace, quorum, field(count, int), parse_seconds(seconds), rank, generation, epoch)
+
+
+def parse_view(value: Any) -> View:
+    name, epoch, generation, addresses, previous = value
+    if len(set(parse_addresses(addresses))) != len(addresses) or len(field(previous, list)) != len(addresses):
+        raise ProtocolError
+    list_of([rank for rank in previous if rank is not None], int)
+    return View(parse_name(name), field(epoch, int), field(generation, int), addresses, previous)
+
+
+def parse_refusal(message: Any) -> Error:
+    return RANK_ERRORS[message["error"]](field(message["text"], str), list_of(message["ranks"], int))

@@ -1,0 +1,54 @@
+"""The ranks of one communicator, and whether some of them may go on without the rest."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from ...errors import PeerLostError, name_ranks
+
+
+class View(NamedTuple):
+    """One communicator's ranks. A process is known by the address of its control port, which it keeps for the job."""
+
+    name: str
+    epoch: int  # greater than that of any view that its ranks knew of, whether or not that one ever started
+    generation: int
+    addresses: list[str]  # by rank
+    previous_ranks: list[int | None]
+
+    @classmethod
+    def first(cls, name: str, addresses: list[str]) -> "View":
+        return cls(name, 0, 0, addresses, list(range(len(addresses))))
+
+    def ranks_of(self, addresses: Collection[str]) -> list[int]:
+        return [rank for rank, address in enumerate(self.addresses) if address in addresses]
+
+
+def require_right_to_go_on(
+    views: Iterable[View], leader: str, going_on: Collection[str], gone: Collection[str], quorum: bool
+) -> None:
+    """Raise a PeerLostError unless no other side can have this right too. `gone` are known to have exited or closed.
+
+    It must hold in every view that may have started: the last one known to, and all those chosen since.
+    """
+    for view in views:
+        voters = [address for address in view.addresses if address not in gone]
+        absent = {address for address in voters if address not in going_on}
+        if not absent:
+            continue
+        if not quorum and voters[0] in absent and voters[0] != leader:
+            raise silent_leader_error(view.addresses.index(voters[0]))
+        if quorum and 2 * len(absent) + (voters[0] in absent) > len(voters):
+            ranks = view.ranks_of(absent)
+            raise PeerLostError(
+                f"recover: there is no quorum without {name_ranks(ranks)}, not known to have exited. Going on takes "
+                f"more than half of the {len(voters)} ranks that are left, or half with the lowest of them.",
+                ranks,
+            )
+
+
+def silent_leader_error(rank: int) -> PeerLostError:
+    return PeerLostError(
+        f"recover: rank {rank} does not answer, and is not known to have exited, so recovery cannot be had: it may be "
+        "going on with others. End its process and try again, or use quorum=True on all ranks.",
+        [rank],
+    )
