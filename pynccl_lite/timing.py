@@ -48,11 +48,8 @@ KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES = 10, 5, 4
 # From a death to its diagnosis. Other ranks may die with it, and a call that it had finished may still be running here.
 # Must: exceed WATCHDOG_TICK, so that such a call is seen to finish, and does not count as garbage.
 DEATH_GRACE = 0.3
-
-
-def report_wait(world_size: int) -> float:
-    """The coordinator's wait for the next rank's report. Those that have sent none by then "did not answer"."""
-    return 1.5 + world_size / 8000
+# The coordinator's wait for the next rank's answer. Those that have sent none by then "did not answer".
+REPORT_WAIT = 1.5
 
 
 def diagnosis_wait(world_size: int) -> float:

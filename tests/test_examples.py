@@ -1,9 +1,15 @@
 """The programs in examples/, and what they print."""
 
 import contextlib
+import http.client
 import io
+import itertools
+import json
+import os
 import pickle
+import re
 import runpy
+import signal
 import sys
 from unittest import mock
 
@@ -11,6 +17,7 @@ import pytest
 import torch
 
 import pynccl_lite as pl
+from pynccl_lite import cuda
 
 from .jobs import ON_EACH_DEVICE
 from .parallel.models import hugging_face
@@ -122,6 +129,49 @@ def test_the_decode_benchmark_compares_logits_from_the_example(comm):
         plain, fused = (benchmark["Contender"](*each, comm, 3).forced_logits() for each in models.values())
     assert 0 < benchmark["difference"](fused, plain) < benchmark["TOLERANCE"]
     assert benchmark["difference"](fused.roll(1, 0), plain) > benchmark["TOLERANCE"]
+
+
+def ask(port, prompt):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=100)) as connection:
+        connection.request("POST", "/", json.dumps(prompt))
+        response = connection.getresponse()
+        return json.load(response) if response.status == 200 else response.status
+
+
+@ON_EACH_DEVICE
+@pytest.mark.slow
+def test_server_gives_the_same_tokens_after_the_death_of_each_rank(device, tmp_path):
+    model, port, prompt = hugging_face("llama", vocab_size=256).eval(), free_port(), [5, 6, 7]
+    model.save_pretrained(tmp_path)
+    options = {"do_sample": False, "max_new_tokens": 8, "eos_token_id": None}
+    expected = model.generate(torch.tensor([prompt]), **options)[0, -8:].tolist()
+    where = "--share-gpu" if device == "cuda" and cuda.device_count() < 2 else f"--device={device}"
+    launch = "-m", "pynccl_lite", "launch", "--ranks=2", where, "--respawn=1"
+    server = start(*launch, EXAMPLES / "serve.py", tmp_path, f"--port={port}")
+
+    def pids_by_rank():
+        lines = (re.search(r"process (\d+) serves as rank (\d)", line) for line in server.stdout)
+        return {int(found[2]): int(found[1]) for found in itertools.islice(filter(None, lines), 2)}
+
+    try:
+        pids = pids_by_rank()
+        assert (ask(port, prompt), ask(port, [256])) == (expected, 400)
+        os.kill(pids[1], signal.SIGKILL)
+        assert ask(port, prompt) == expected  # it waits through the recovery
+        assert pids_by_rank()[0] == pids[0]
+        os.kill(pids[0], signal.SIGKILL)
+        assert pids_by_rank()[0] != pids[0]
+        assert ask(port, prompt) == expected
+    finally:
+        server.terminate()
+        finish(server, 128 + signal.SIGTERM)
+
+
+@pytest.mark.slow
+def test_the_recovery_benchmark_shrinks_and_replaces_in_time():
+    table = python(ROOT / "benchmarks" / "recovery.py", "--ranks=2", "--device=cpu").stdout
+    ranks, shrink, replace, _ = map(float, table.splitlines()[-1].strip("|").split("|"))
+    assert (ranks, shrink < 2, replace < 2) == (2, True, True), table
 
 
 @ON_EACH_DEVICE

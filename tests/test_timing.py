@@ -10,7 +10,7 @@ NOTICING_A_TIMEOUT = (1 + timing.WATCHDOG_STRIKES) * timing.WATCHDOG_TICK  # one
 
 @WORLD_SIZES
 def test_rank_outwaits_a_coordinator_that_waits_for_a_stopped_rank(world_size):
-    assert timing.diagnosis_wait(world_size) > timing.report_wait(world_size) + timing.SEND_WAIT
+    assert timing.diagnosis_wait(world_size) > 2 * timing.keepalive_interval(world_size)
 
 
 def test_late_beat_loses_no_time():
@@ -39,10 +39,15 @@ def test_kernel_holds_its_stream_until_the_process_has_exited():
 
 
 def test_faults_are_named_within_the_times_in_the_manual():
-    assert timing.DEATH_GRACE + timing.COORDINATOR_TICK + timing.CANCEL_POLL < 1  # a rank is killed
+    assert timing.DEATH_GRACE + timing.CANCEL_POLL < 1  # a rank is killed
     assert 2 * timing.STUCK_POLL + timing.CANCEL_POLL < 2  # a call needs a rank that has closed
-    assert NOTICING_A_TIMEOUT + timing.COORDINATOR_TICK < 1  # a rank is late
+    assert NOTICING_A_TIMEOUT < 1  # a rank is late
     assert NOTICING_A_TIMEOUT + timing.diagnosis_wait(64) < 4  # a rank is stopped, even rank 0
+
+
+def test_recovery_gives_a_rank_several_pings_and_time_to_free_its_old_communicator():
+    assert timing.RECOVERY_GRACE >= 3 * timing.PING_INTERVAL
+    assert timing.MEET_WAIT > timing.RECOVERY_TEARDOWN_WAIT
 
 
 # Supervising ranks

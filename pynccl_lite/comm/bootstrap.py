@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib
 import json
+import socket
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from ..cluster.rendezvous.framing import Message, field
 from ..cluster.rendezvous.protocol import Decide, RankInfo, Rendezvous
 from ..cluster.rendezvous.router import Router
 from ..cluster.sharing import ShareGpu, checked_share_gpu, share_gpu_in_force
+from ..cuda import Gpu
 from ..errors import Error
 from ..nccl import Library, UniqueId
 from . import compatibility
@@ -28,6 +30,7 @@ from .arrays.device import HOST, open_gpu
 from .backends.base import Backend
 from .backends.host.sockets import private_listener
 from .backends.nccl.backend import NcclBackend
+from .backends.steps import BARRIER
 from .core import Core
 from .fault.announce import Identity, log
 from .fault.control_client import ControlClient
@@ -170,26 +173,37 @@ class _Engine(NamedTuple):
 
 @contextmanager
 def _engine(device: int, options: Options, world_size: int) -> Iterator[_Engine]:
+    open_files.reserve(_OWN_FILES + (world_size if device == HOST else 0), "a new communicator")
     if device == HOST:
-        from .backends.host.backend import HostBackend  # NumPy is slow to import
-
-        open_files.reserve(_OWN_FILES + world_size, "the host engine")
+        importlib.import_module(".backends.host.backend", __package__)  # before the others wait: NumPy is slow
         with private_listener(world_size) as listener:
-            yield _Engine(
-                compatibility.describe_host_rank(options, listener.getsockname()),
-                compatibility.decide_for_host,
-                lambda decision, faults, deadline: HostBackend(listener, decision["doors"], faults, deadline),
-            )
-        return
-    library, gpu = _load_nccl(options), open_gpu(device)
+            info = compatibility.describe_host_rank(options, listener.getsockname())
+            yield _Engine(info, compatibility.decide_for_host, functools.partial(_connect_host, listener))
+    else:
+        library, gpu = _load_nccl(options), open_gpu(device)
+        decide = functools.partial(compatibility.decide_for_nccl, library)
+        info = compatibility.describe_nccl_rank(options, library, gpu)
+        yield _Engine(info, decide, functools.partial(_connect_nccl, library, gpu))
 
-    def connect(decision: Message, faults: FaultHandler, deadline: Deadline) -> Backend:
-        backend = NcclBackend.join(library, gpu, UniqueId.from_bytes(bytes.fromhex(decision["id"])), faults, deadline)
-        backend.warm_up(deadline)
-        return backend
 
-    info = compatibility.describe_nccl_rank(options, library, gpu)
-    yield _Engine(info, functools.partial(compatibility.decide_for_nccl, library), connect)
+# Both end with a collective, so that no rank has a communicator that another never connected to.
+
+
+def _connect_host(listener: socket.socket, decision: Message, faults: FaultHandler, deadline: Deadline) -> Backend:
+    from .backends.host.backend import HostBackend
+
+    backend = HostBackend(listener, decision["doors"], faults, deadline)
+    with ExitStack() as on_error:
+        on_error.callback(backend.close)
+        backend.run_on_bytes(BARRIER, bytes(4), 4, deadline)
+        on_error.pop_all()
+    return backend
+
+
+def _connect_nccl(library: Library, gpu: Gpu, decision: Message, faults: FaultHandler, deadline: Deadline) -> Backend:
+    backend = NcclBackend.join(library, gpu, UniqueId.from_bytes(bytes.fromhex(decision["id"])), faults, deadline)
+    backend.warm_up(deadline)
+    return backend
 
 
 # The control channel

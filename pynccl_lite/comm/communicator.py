@@ -24,6 +24,7 @@ from .core import Core
 from .fault.announce import save_record
 from .fault.flight_recorder import OpInfo
 from .fault.handler import MeshLink
+from .membership.protocol import MAX_EXTRA_RANKS
 from .ops import fused, groups, plans, prepared
 from .ops.blocking import blocking_call, require_eager
 from .ops.reductions import reduce_op_name
@@ -36,8 +37,6 @@ _DATA_CALLS = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather"),
     *("reduce_scatter", "scatter", "all_to_all", "send", "recv", "all_reduce_rms_norm"),
 )
-
-_MAX_NEWCOMERS = 2**16
 
 # A compiled graph can hold a string, but no communicator.
 by_key: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
@@ -735,8 +734,8 @@ class Communicator:
 
         def agree() -> None:
             with agreement.local_checks(self, "grow"):
-                if not 0 < integer(count) <= _MAX_NEWCOMERS:
-                    raise ArgumentError(f"count is {count!r}, expected a number from 1 to {_MAX_NEWCOMERS}")
+                if not 0 < integer(count) <= MAX_EXTRA_RANKS:
+                    raise ArgumentError(f"count is {count!r}, expected a number from 1 to {MAX_EXTRA_RANKS}")
             agreement.require_same(self, "grow", f"count {integer(count)}")
 
         return from_core(recovery.grow(self._core, integer(count), seconds, agree))

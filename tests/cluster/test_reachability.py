@@ -112,7 +112,7 @@ def test_another_machine_gets_in_and_can_reach_each_rank_for_split_and_recover(n
         network.source = OTHER_MACHINE if rank == 2 else None
         met = handshake.rendezvous(endpoint.endpoint_at(address, rank), rank, 3, {}, lambda _: {}, b"", Deadline(5))
         met.close()
-        return met.host
+        return met.addresses[rank].partition(":")[0]
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(meet, range(3))) == [ETHERNET, ETHERNET, OTHER_MACHINE]

@@ -3,6 +3,7 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -12,6 +13,8 @@ from pynccl_lite import timing
 from pynccl_lite.cluster.address import Address, listen, parse_address
 from pynccl_lite.cluster.deadline import Deadline
 from pynccl_lite.cluster.rendezvous import client, framing, handshake, protocol
+
+from ..crew import Proxy
 
 
 class ThreadRanks:
@@ -90,16 +93,25 @@ def test_silent_connection_is_dropped_while_the_rendezvous_lasts(job, monkeypatc
     assert job.join(1).result() == {"names": "0 1"}
 
 
+def test_rank_that_is_dropped_for_a_slow_hello_tries_again(job, monkeypatch):
+    monkeypatch.setattr(timing, "HELLO_WAIT", 0.3)
+    job = job(2, 5)
+    with closing(Proxy()) as proxy:
+        proxy.delay = 1
+        address = Address("127.0.0.1", proxy.lead_to(job.address.port))
+        assert job.meet(address, 1, 2, 5) == job.host.result() == {"names": "0 1"}
+
+
 def test_token_keeps_others_out_and_is_never_sent(job, monkeypatch):
-    token, sent, pack = "a long and secret token", [], framing.pack
-    monkeypatch.setattr(framing, "pack", lambda *args: sent.append(pack(*args)) or sent[-1])
+    token, sent, frame = "a long and secret token", [], framing.frame
+    monkeypatch.setattr(framing, "frame", lambda *args: sent.append(frame(*args)) or sent[-1])
     monkeypatch.setenv("PYNCCL_LITE_TOKEN", token)
     job = job(2)
     for wrong in ("", "another"):
         with mock.patch.dict(os.environ, PYNCCL_LITE_TOKEN=wrong):
             pytest.raises(pl.Error, job.join(1, size=9).result).match("PYNCCL_LITE_TOKEN differs")
     assert job.join(1).result() == {"names": "0 1"}
-    assert b"decision" in sent[-1]
+    assert any(b"decision" in data for data in sent)
     assert not any(token.encode() in data or token.encode().hex().encode() in data for data in sent)
 
 

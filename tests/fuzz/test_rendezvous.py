@@ -105,7 +105,11 @@ HELLO = {"rank": 1, "world_size": 2, "card": {"name": "first"}, "patience": 30.0
 def say_hello(address, hello):
     with socket.create_connection(address, SECONDS) as connection:
         send(connection, hello, receive(connection)["challenge"])
-        return receive(connection)
+        answer = receive(connection)
+        if answer and "decision" in answer:
+            send(connection, {"address": "127.0.0.1:1"})
+            assert receive(connection)["addresses"][1] == "127.0.0.1:1"
+        return answer
 
 
 @fewer(2)
@@ -133,24 +137,31 @@ def test_odd_hello_is_dropped_and_the_real_rank_still_gets_in(threads, hello):
 
 
 GREETING = {"protocol": protocol.PROTOCOL, "challenge": "c"}
-DECISION = {"decision": {"id": "00"}, "name": "0123abcd", "home": "127.0.0.1"}
+DECISION = {"decision": {"id": "00"}, "name": "0123abcd", "home": "127.0.0.1", "secret": ""}
+ADDRESSES = {"addresses": ["127.0.0.1:1", "127.0.0.1:2"]}
 REFUSAL = {"error": "MismatchError", "message": "they differ", "ranks": [0, 1]}
 
 
 @fewer(2)
 @given(
-    st.tuples(st.just(GREETING), altered(DECISION) | altered(REFUSAL)) | st.tuples(altered(GREETING), st.just(DECISION))
+    st.tuples(st.just(GREETING), altered(DECISION) | altered(REFUSAL), st.just(ADDRESSES))
+    | st.tuples(altered(GREETING), st.just(DECISION), st.just(ADDRESSES))
+    | st.tuples(st.just(GREETING), st.just(DECISION), altered(ADDRESSES))
 )
-@example((GREETING, DECISION | {"name": "../x"}))
-@example((GREETING, DECISION | {"home": "x"}))
+@example((GREETING, DECISION | {"name": "../x"}, ADDRESSES))
+@example((GREETING, DECISION | {"home": "x"}, ADDRESSES))
+@example((GREETING, DECISION, {"addresses": ["127.0.0.1:1", "a.name:2"]}))
 def test_odd_answer_of_rank_0_is_an_error_of_ours_or_fit_for_use(threads, messages):
-    greeting, answer = messages
+    greeting, answer, addresses = messages
     with listen(Address("127.0.0.1", 0)) as listener:
         joining = threads.submit(meet, Address(*listener.getsockname()), 1)
         with listener.accept()[0] as connection:
+            listener.close()
             send(connection, greeting)
             if hello := receive(connection):
                 send(connection, answer, hello["challenge"])
+                if receive(connection):
+                    send(connection, addresses, hello["challenge"])
     try:
         outcome = joining.result()
     except pl.Error as error:
@@ -158,7 +169,8 @@ def test_odd_answer_of_rank_0_is_an_error_of_ours_or_fit_for_use(threads, messag
         assert "rank 0" in str(error) or str(error) == answer["message"]
         return
     outcome.close()
-    assert (outcome.name, outcome.host) == (answer["name"], answer["home"])
+    assert (outcome.name, outcome.addresses) == (answer["name"], addresses["addresses"])
     assert json.dumps(outcome.decision) == json.dumps(answer["decision"])
     assert outcome.name.isalnum()  # it becomes part of a file's name
-    ipaddress.ip_address(outcome.host)
+    for address in outcome.addresses:
+        ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))

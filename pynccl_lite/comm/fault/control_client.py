@@ -43,7 +43,6 @@ class ControlClient:
         self._recorder = recorder
         self._activity = activity
         self._on_diagnosis = on_diagnosis
-        self._report_wait = timing.report_wait(self._world_size)
         self._diagnosis_wait = timing.diagnosis_wait(self._world_size)
         self._diagnosis_overdue = False  # whether one wait for it has come to nothing, so that no second is made
         self._hello: RankInfo | None = None  # while `meet` waits
@@ -155,7 +154,7 @@ class ControlClient:
         began, awaited = time.monotonic(), [0]
         while not deadline.passed:
             self.announce_closing()
-            if answer := self._take(Kind.AWAITED, deadline if patient else Deadline(self._report_wait)):
+            if answer := self._take(Kind.AWAITED, deadline if patient else Deadline(timing.REPORT_WAIT)):
                 awaited = answer["ranks"]
                 if not awaited:
                     return True

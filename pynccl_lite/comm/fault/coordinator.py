@@ -239,13 +239,13 @@ class Coordinator:
 
     def _wait_for(self, ranks: Iterable[int], then: Callable[[], None]) -> None:
         self._awaited, self._next_step = set(ranks), then
-        self._answer_deadline = Deadline(timing.report_wait(self._world_size))
+        self._answer_deadline = Deadline(timing.REPORT_WAIT)
         self._look_at_deadline(then)
 
     def _note_answer(self, rank: int) -> None:
         if rank in self._awaited:
             self._awaited.remove(rank)
-            self._answer_deadline = Deadline(timing.report_wait(self._world_size))
+            self._answer_deadline = Deadline(timing.REPORT_WAIT)
             if not self._awaited:
                 self._take_next_step()
 

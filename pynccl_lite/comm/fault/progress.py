@@ -16,7 +16,6 @@ class Progress:
 
     def __init__(self, world_size: int) -> None:
         self.closing: dict[int, Turns] = {}  # ranks that will make no more calls, each with those that it has made
-        self._world_size = world_size
         self._finished: list[Turns] = [{} for _ in range(world_size)]
         self._perhaps: list[Turns | None] = [{} for _ in range(world_size)]
         self._awaited: dict[int, list[int]] = {}  # by each closing rank, when it last asked
@@ -34,7 +33,7 @@ class Progress:
         self._asked_at.pop(rank, None)
 
     def is_silent(self, rank: int) -> bool:
-        return rank in self._asked_at and clock.now() - self._asked_at[rank] > timing.report_wait(self._world_size)
+        return rank in self._asked_at and clock.now() - self._asked_at[rank] > timing.REPORT_WAIT
 
     def awaited_by(self, rank: int, connected: Collection[int]) -> list[int]:
         """The ranks that have yet to finish a collective that this closing rank has made, or to receive its sends."""

@@ -10,6 +10,8 @@ from ...cluster.rendezvous.protocol import parse_addresses
 from ...errors import RANK_ERRORS, Error
 from .view import View
 
+MAX_EXTRA_RANKS = 2**16  # in one `grow`
+
 
 class Kind:
     """Each kind of message, with its fields."""
@@ -56,7 +58,9 @@ def parse_request(value: Any) -> Request:
     replace, quorum, count, seconds, *numbers = value
     rank, generation, epoch = list_of(numbers, int)
     replace, quorum = list_of([replace, quorum], bool)
-    return Request(replace, quorum, field(count, int), parse_seconds(seconds), rank, generation, epoch)
+    if not 0 <= field(count, int) <= MAX_EXTRA_RANKS:
+        raise ProtocolError
+    return Request(replace, quorum, count, parse_seconds(seconds), rank, generation, epoch)
 
 
 def parse_view(value: Any) -> View:

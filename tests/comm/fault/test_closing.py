@@ -163,7 +163,7 @@ def test_a_silent_peer_is_waited_for_only_if_it_may_lack_our_data(fake, one_way)
     control = second._core.faults.control
     with mock.patch.object(control, "_send_progress", lambda kind: awake.wait(30) and real(control, kind)):
         closing = in_thread(first.close)
-        assert still_waits(closing, timing.report_wait(2) + timing.GOODBYE_WAIT + 1) == one_way
+        assert still_waits(closing, timing.REPORT_WAIT + timing.GOODBYE_WAIT + 1) == one_way
         awake.set()
         closing.result(5)
 

@@ -1,8 +1,12 @@
 """Diagnoses of records that real ranks would be slow or unlikely to produce."""
 
 import json
+import random
 
-from pynccl_lite.comm.fault import diagnosis
+import pytest
+
+from pynccl_lite.comm.fault import diagnosis, digests
+from pynccl_lite.comm.fault.collector import Collector
 from pynccl_lite.comm.fault.flight_recorder import (
     EXCHANGING,
     IDLE,
@@ -10,7 +14,6 @@ from pynccl_lite.comm.fault.flight_recorder import (
     WAITING,
     FlightRecorder,
     OpInfo,
-    RankReport,
     replay_of,
 )
 
@@ -33,11 +36,30 @@ def report(calls, activity=WAITING):
     record = FlightRecorder()
     for call in calls:
         record.write(call)
-    return RankReport.from_json(json.loads(json.dumps(record.report(activity))))
+    return record.snapshot(activity)
+
+
+def as_sent(value):
+    return json.loads(json.dumps(value))
+
+
+def collect(reports, failure=TIMEOUT):
+    """What the coordinator makes of these ranks' reports, and which ranks it asks for calls."""
+    collector = Collector(failure, len(reports))
+    for rank, own in enumerate(reports):
+        collector.add_summary(rank, as_sent(digests.summary(own, rank, len(reports))))
+    wanted = collector.wanted(range(len(reports)))
+    for rank, request in wanted.items():
+        collector.add_calls(rank, as_sent(digests.calls_on(reports[rank], request["pages"], request["whole"])))
+    collector.spread_first_differences()
+    return diagnosis.diagnose(failure, collector.reports, []), set(wanted)
 
 
 def diagnose(*reports, failure=TIMEOUT):
-    return diagnosis.diagnose(failure, dict(enumerate(reports)), []).error_on(0)
+    """From digests. It must be what comparing the whole records gives."""
+    found, _ = collect(reports, failure)
+    assert found == diagnosis.diagnose(failure, dict(enumerate(reports)), [])
+    return found.error_on(0)
 
 
 def test_first_difference_is_found_among_sends_that_only_some_ranks_make():
@@ -119,4 +141,40 @@ def test_report_of_calls_with_many_sizes_stays_small():
     record = FlightRecorder()
     for number in range(2000):
         record.write(OpInfo("all_to_all", 1, "int8", 1, sizes=(number,) * 1024, recv_sizes=(10**9,) * 1024))
-    assert len(json.dumps(record.report(IDLE))) < 2 << 20
+    own = record.snapshot(IDLE)
+    summary = digests.summary(own, 0, 1024)
+    assert len(json.dumps([summary, digests.calls_on(own, summary["digests"])])) < 100_000
+
+
+def uneven(rank, size, turn, surplus=0):
+    """Rank r sends rank s (r + 2 s + turn) % 5 elements. With a surplus, it sends rank 20 more than that."""
+    sizes = tuple((rank + 2 * other + turn) % 5 + surplus * (other == 20) for other in range(size))
+    recv_sizes = tuple((other + 2 * rank + turn) % 5 for other in range(size))
+    return OpInfo("all_to_all", sum(sizes), "int8", sum(sizes), sizes=sizes, recv_sizes=recv_sizes)
+
+
+def test_late_rank_among_uneven_calls_is_named_from_the_calls_of_two_ranks():
+    kinds = [[uneven(rank, 96, turn) for turn in range(5)] for rank in range(96)]
+    found, asked = collect([report((own * 420)[: 2100 - (rank == 70)]) for rank, own in enumerate(kinds)])
+    assert (found.ranks, asked) == ([70], {0, 70})
+    assert f"never arrived at collective 2099, {kinds[0][4]}" in found.text
+
+
+@pytest.mark.parametrize("behind", [0, 1])
+def test_uneven_sizes_that_do_not_fit_are_found_by_their_balance(behind):
+    calls = [[uneven(rank, 30, turn, (rank, turn) == (25, 3)) for turn in range(6)] for rank in range(30)]
+    error = diagnose(*(report(own[: 6 - behind * (rank == 9)]) for rank, own in enumerate(calls)))
+    assert error.ranks == [20, 25] and "first differ at collective 3" in str(error)
+
+
+def test_digests_give_the_diagnosis_of_whole_records_for_ranks_that_have_run_ahead_unevenly():
+    draw = random.Random(0)
+    for _ in range(30):
+        reports = []
+        for rank in range(6):
+            calls = sums(*(turn % 7 for turn in range(2300 + draw.choice([0, 0, 1, 4, 300]))))
+            calls += [to(rank ^ 1), of(rank ^ 1)] * draw.choice([0, 20, 21])
+            if draw.random() < 0.15:
+                calls[draw.randrange(-1500, 0)] = draw.choice([*sums(99), to(rank ^ 1, 8)])
+            reports.append(report(calls, draw.choice([WAITING, IDLE])))
+        diagnose(*reports)

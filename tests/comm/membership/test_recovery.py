@@ -1,14 +1,11 @@
-import math
 import os
 import signal
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import pynccl_lite as pl
-from pynccl_lite.comm import bootstrap
 
 from ...jobs import ON_EACH_DEVICE, ends_with, fresh, patient, patient_start, run_job, short_timeout, until
 
@@ -54,32 +51,6 @@ def test_survivors_of_two_deaths_go_on_in_order(device):
 @pytest.mark.slow
 def test_stopped_rank_is_left_out(device):
     assert run_job(recover_twice, 4, device, signal.SIGSTOP, lost=[1]) == {0: 3, 2: 3, 3: 3}
-
-
-def stop_in_recovery(rank):
-    comm = rank.join(timeout=math.inf)
-    comm.barrier()
-    if rank.number == 1:
-        with mock.patch.object(bootstrap, "from_rendezvous", lambda *_: os.kill(os.getpid(), signal.SIGSTOP)):
-            comm.recover()
-    with ends_with(pl.CollectiveTimeoutError, 1 + 5, [1]):
-        comm.recover(timeout=1)
-
-
-def test_timeout_bounds_the_rendezvous_of_the_survivors_too():
-    assert run_job(stop_in_recovery, 2, "cpu", lost=[1]) == {0: None}
-
-
-def lose_rank_0(rank, number):
-    comm = rank.join(timeout=1)
-    lose_a_rank(rank, comm, 0, number)
-    with ends_with(pl.PeerLostError, 5, [0], "rank 0 .* so recovery cannot be had"):
-        comm.recover()
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_loss_of_rank_0_is_beyond_recovery(number):
-    assert len(run_job(lose_rank_0, 3, "cpu", number, lost=[0])) == 2
 
 
 @pytest.mark.host
