@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from ..cluster.launch.blame import print_blame
 from ..cluster.launch.spawn import RankException
 from ..errors import ArgumentError, Error
 from ..version import __version__
@@ -71,4 +72,5 @@ def main() -> None:
         if isinstance(error, RankException):
             print(error.__cause__, file=sys.stderr)
         print(f"error: {error}", file=sys.stderr)
+        print_blame(error)
         sys.exit(2 if isinstance(error, ArgumentError) else 1)

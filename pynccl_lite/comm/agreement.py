@@ -4,10 +4,11 @@ A rank that raises alone leaves the others waiting in their next collective. So 
 exchanged before anyone goes on. Each exchange is one `all_gather_json`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ..cluster.launch.blame import blame_line
 from ..errors import ArgumentError, Error, MismatchError
 
 Result = TypeVar("Result")
@@ -87,7 +88,14 @@ def run_on_all(
     first = problems[min(problems)]
     text, is_refusal = first
     ranks = [rank for rank, problem in problems.items() if problem == first]
-    raise make_error(Problem(text, is_refusal, ranks)) from cause
+    raise due_to(ranks, comm, make_error(Problem(text, is_refusal, ranks))) from cause
+
+
+def due_to(ranks: Collection[int], comm: Ranks | None, error: Error) -> Error:
+    """For an error that all ranks raise over the problem of some. On the others it says so, lest they be blamed."""
+    if comm and comm.rank not in ranks:
+        error.args = (f"{error}\n{blame_line(ranks)}",)
+    return error
 
 
 def _exchange(comm: Ranks | None, value: object, problem: object) -> tuple[list[Any], dict[int, Any]]:

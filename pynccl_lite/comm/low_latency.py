@@ -85,7 +85,8 @@ def _start_kernels(comm: Ranks, core: Core, backend: NcclBackend) -> None:
                 problem = self_test.run(stream, lambda: backend.wait(deadline))
         if problems := agreement.gather_problems(comm, problem):
             rank = min(problems)
-            raise Error(f"{_NAME}: the kernels failed their test on {name_ranks(problems)}: {problems[rank]}")
+            error = Error(f"{_NAME}: the kernels failed their test on {name_ranks(problems)}: {problems[rank]}")
+            raise agreement.due_to(problems, comm, error)
     except Error:
         if not faults.lifecycle.has_stopped():  # or else the teardown does this
             with blocking_call(core.dispatcher, _NAME):  # no kernel is running, and no graph has one

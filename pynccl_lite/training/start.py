@@ -120,7 +120,7 @@ def run(job: TrainingJob) -> dict[str, Any]:
         The result of `loop.train`, on this rank or else on rank 0.
 
     Raises:
-        Error: Whatever ended the first rank to fail.
+        Error: Whatever ended the rank at fault.
     """
     placement = job.plan.placement
     _print_on_rank_0(_summary(job))

@@ -1,10 +1,14 @@
+import contextlib
 import json
+import multiprocessing
 import os
 import pty
 import re
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -16,6 +20,8 @@ from pynccl_lite.cli import app
 from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.training.config.arguments import TrainArguments, merge_config
 from pynccl_lite.training.config.plan import make_plan
+from pynccl_lite.training.display import ProgressDisplay
+from pynccl_lite.training.folder import RunFolder
 from pynccl_lite.training.job import make_job
 from pynccl_lite.training.start import dry_run
 
@@ -135,6 +141,25 @@ def test_on_a_terminal_with_variables_and_safe(tmp_path):
         os.close(theirs)
     assert "seen: hello 0 Tree 1" in shown and "communication test of 1 rank(s) passed" in shown
     assert re.search(rf"6/6 ━+ .* loss {column(tmp_path / 'run')[-1]:.4f}  [\d,]+ tokens/s  [\d.]+ [MG]iB", shown)
+
+
+def fill_the_disk():
+    """Only rank 0's is full, and it reports its error after the others have."""
+    if multiprocessing.current_process().name == "rank 0" or os.environ.get("RANK") == "0":
+        RunFolder.write_tokenizer = lambda *_: Path("/dev/full").write_text("tokenizer")
+        slow_exit = contextlib.ExitStack()
+        slow_exit.callback(time.sleep, 2)
+        ProgressDisplay.bar = lambda *_: slow_exit
+    return bigram()
+
+
+@pytest.mark.parametrize("launched", [False, True])
+def test_a_full_disk_on_rank_0_is_blamed_on_rank_0(tmp_path, launched):
+    config = write_config(tmp_path, model=OWN | {"name": f"{__name__}:fill_the_disk"})
+    launch = ["-m", "pynccl_lite", "launch", *on_two("cpu")] if launched else []
+    flags = "--config", config, *on_two("cpu"), "--output-dir", tmp_path / "run"
+    errors = python(*launch, *TRAIN, *flags, status=2).stderr
+    assert re.search(r"^(error|pynccl-lite launch): rank 0 .*\n\Z", errors, re.MULTILINE) and "No space left" in errors
 
 
 def test_it_joins_a_launchers_job(tmp_path):

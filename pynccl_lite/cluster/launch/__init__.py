@@ -15,6 +15,7 @@
 Both use:
 
     culprit.py        which of several failed ranks caused the failure
+    blame.py          how a rank says that its error is due to other ranks
     termination.py    SIGTERM, a wait, and then SIGKILL
 
 The commands choose how many ranks to run, and on which devices, with placement.py. All the waits are in timing.py.

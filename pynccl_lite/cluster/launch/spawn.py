@@ -17,6 +17,7 @@ from ... import timing
 from ...errors import ArgumentError, Error, PeerLostError
 from .. import respawn
 from ..deadline import Deadline
+from .blame import blame_for, print_blame
 from .culprit import FailedRanks
 from .termination import terminate_then_kill
 
@@ -144,7 +145,8 @@ def pickle_for_ranks(value: Any) -> bytes:
 def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> list[Any]:
     """Wait for every rank's result, or raise the culprit's error."""
     results: dict[int, bytes] = {}
-    errors: dict[int, Error] = {}
+    messages: dict[int, _FailureMessage] = {}
+    deaths: dict[int, Error] = {}
     error_texts: dict[int, str] = {}
     failed = FailedRanks(lambda rank: error_texts[rank])
     pending = set(range(len(processes)))
@@ -160,14 +162,15 @@ def _collect_results(processes: list[BaseProcess], pipes: list[Connection]) -> l
                 results[rank] = message
                 continue
             if message is None:
-                errors[rank] = _error_for_death(processes, processes[rank])
+                deaths[rank] = _error_for_death(processes, processes[rank])
                 error_texts[rank] = ""  # it did not say that it had lost a peer, so the fault is its own
             else:
-                errors[rank] = _error_for_failure(rank, message)
-                error_texts[rank] = message.error_text
+                messages[rank] = message
+                error_texts[rank] = f"{message.error_text}\n{blame_for(message.error, rank)}"
             failed.add(rank)
     if failed:
-        raise errors[failed.culprit()]
+        rank = failed.culprit()
+        raise deaths[rank] if rank in deaths else _error_for_failure(rank, messages[rank], failed.spell_blame(rank))
     return [pickle.loads(results[rank]) for rank in range(len(processes))]
 
 
@@ -180,9 +183,9 @@ def _receive(pipe: Connection) -> bytes | _FailureMessage | None:
     return None
 
 
-def _error_for_failure(rank: int, message: _FailureMessage) -> Error:
+def _error_for_failure(rank: int, message: _FailureMessage, blame: str) -> Error:
     error = copy.copy(message.error)
-    error.args = (f"rank {rank} failed: {message.error}",)
+    error.args = (f"rank {rank} failed{blame}: {message.error}",)
     error.__cause__ = RankTraceback(f"on rank {rank}\n{message.traceback.rstrip()}")
     return error
 
@@ -251,13 +254,15 @@ def _rank_main(pipe: Connection, context_factory: ContextFactory, shared: dict[i
 
 
 def report_failure(error: Error) -> None:
-    """Tell the parent why this rank is about to exit, or it would take the rank for the culprit.
+    """Tell the supervisor why this rank is about to exit, or it would take the rank for the culprit.
 
-    It does nothing in a process that `spawn` did not start.
+    It does nothing in a process that neither `spawn` nor `launch` started.
 
     Args:
         error: The failure of the rank's communicator.
     """
+    if not _parent_pipes:
+        print_blame(error)
     for pipe in _parent_pipes:
         _send_failure(pipe, error, _summary(error))
 

@@ -284,7 +284,7 @@ class Supervisor:
             how = _spell_exit(status)
         # Python exits with 1 on an exception. With any other status, a traceback would be an older, handled one.
         self._forwarders[rank].repeat_error(traceback=status == 1 or status < 0)
-        print_message(f"rank {rank} {how}")
+        print_message(f"rank {rank} {how}{self._failed.spell_blame(rank) if status > 0 else ''}")
         return status if status > 0 else 128 - status
 
     def _report_signal(self, number: int, killed_ranks: list[int]) -> int:

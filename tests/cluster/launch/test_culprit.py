@@ -1,6 +1,8 @@
 """`spawn` and `launch` blame the same rank for the same failures."""
 
+import itertools
 import os
+import re
 
 import pytest
 
@@ -70,3 +72,82 @@ def test_spawn_and_launch_name_the_same_culprit(tmp_path, first_fault, second_fa
         jobs[role] = start(program, role, tmp_path / role, first_fault, second_fault)
     named = {role: finish(job).stdout.split()[:2] for role, job in jobs.items()}
     assert named["spawn"] == named["launch"] == ["rank", str(culprit)], named
+
+
+# The rank with the problem is the last to report it.
+SHARED_ERROR = """
+    import resource, sys, time
+    import pynccl_lite as pl
+    from pynccl_lite import cli
+    from pynccl_lite.comm import agreement
+
+    def full_disk(comm):
+        import torch
+        model = pl.shard(torch.nn.Linear(64, 64), comm)
+        if comm.rank == 0:
+            sys.dont_write_bytecode = True  # the limit would cut a .pyc short
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        pl.save_checkpoint(sys.argv[3], model)
+
+    def failed_step(comm):
+        agreement.run_on_all(comm, lambda: 1 / comm.rank, lambda problem: pl.Error(problem.text))
+
+    def refusal(comm):
+        pl.Mesh(comm, tp=3 if comm.rank else 5)
+
+    def odd_names(comm):
+        pl.reduce_metrics({"loss" if comm.rank else "accuracy": 1}, comm)
+
+    def late(comm):
+        time.sleep(0 if comm.rank else 99)
+        comm.barrier(timeout=0.5)
+
+    def left(comm):
+        if comm.rank:
+            comm.barrier()
+
+    def run(comm):
+        try:
+            globals()[sys.argv[2]](comm)
+        except pl.Error:
+            time.sleep(0 if comm.rank else 1)
+            raise
+
+    if __name__ == "__main__":
+        if sys.argv[1] == "spawn":
+            cli.app = lambda **_: pl.spawn(run, 3, device="cpu")
+            cli.main()
+        elif sys.argv[1] == "command":
+            cli.app = lambda **_: run(pl.init())
+            cli.main()
+        else:
+            run(pl.init(on_failure=sys.argv[1]))
+"""
+
+
+def last_words(folder, way, fault):
+    launch = [] if way == "spawn" else ["-m", "pynccl_lite", "launch", "--ranks", 3, "--device", "cpu"]
+    job = start(*launch, script(folder, SHARED_ERROR), way, fault, folder / "saved")
+    errors = job.communicate(timeout=150)[1]
+    return re.findall(r"^(?:error|pynccl-lite launch): (.*)", errors, re.MULTILINE)[-1], errors
+
+
+@pytest.mark.parametrize(
+    ("way", "fault"),
+    [
+        *itertools.product(["spawn", "raise"], ["full_disk", "failed_step", "refusal", "odd_names"]),
+        *itertools.product(["command"], ["failed_step", "odd_names"]),
+    ],
+)
+def test_an_error_on_all_ranks_is_blamed_on_the_one_that_had_the_problem(tmp_path, way, fault):
+    words, errors = last_words(tmp_path, way, fault)
+    assert words.startswith("rank 0 "), errors
+    assert fault != "full_disk" or "File too large" in errors
+
+
+@pytest.mark.parametrize(
+    ("way", "fault"), [("spawn", "late"), ("raise", "late"), ("exit", "left"), ("command", "left"), ("spawn", "left")]
+)
+def test_a_rank_that_caused_the_failure_without_failing_is_named(tmp_path, way, fault):
+    words, errors = last_words(tmp_path, way, fault)
+    assert re.match(r"rank [12] (exited with status 1|failed), and blames rank 0\b", words), errors
