@@ -14,6 +14,7 @@ GLOO_LOST_PEER = "raise RuntimeError('[gloo/transport/tcp/pair.cc:534] Connectio
 EXIT_OVER_LOST_PEER = f"try: {LOST_PEER}\nexcept pl.Error as error: logging.error('%r', error); sys.exit(1)"
 NCCL_ERROR = "raise pl.NcclError('all_reduce: ncclSystemError (2): unhandled system error', 2, 'ncclSystemError')"
 EXCEPTION = "raise KeyError('key')"
+LOG_AT_EXIT = "atexit.register(logging.error, 'pynccl_lite: communicator c failed on rank 0. PeerLostError: rank 1')"
 
 FIRST, SECOND = 1, 0  # the ranks, in the order in which they fail
 SCENARIOS = {
@@ -25,6 +26,7 @@ SCENARIOS = {
     "exception after gloo lost a peer": (GLOO_LOST_PEER, EXCEPTION, SECOND),
     "exception after an exit over a lost peer": (EXIT_OVER_LOST_PEER, EXCEPTION, SECOND),
     "exception after an NCCL error": (NCCL_ERROR, EXCEPTION, SECOND),
+    "exception and a logged lost peer after an NCCL error": (NCCL_ERROR, f"{LOG_AT_EXIT}; {EXCEPTION}", SECOND),
     "NCCL error after a lost peer": (LOST_PEER, NCCL_ERROR, SECOND),
     "NCCL error after NCCL lost a peer": (NCCL_LOST_PEER, NCCL_ERROR, SECOND),
     "lost peer after an NCCL error": (NCCL_ERROR, LOST_PEER, FIRST),
