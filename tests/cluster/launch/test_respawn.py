@@ -112,7 +112,7 @@ def test_nothing_is_started_again_after_a_signal(tmp_path):
     program = """
         signal.signal(signal.SIGUSR2, lambda *_: sys.exit(3))
         print("ready")
-        time.sleep(0 if life else 60)
+        until(lambda: life)  # one long sleep would miss a signal that comes just before it
     """
     launcher = launch(tmp_path, program, 1, ranks=1)
     launcher.stdout.readline()
