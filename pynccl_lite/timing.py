@@ -7,7 +7,7 @@ DEFAULT_TIMEOUT = 600.0
 
 # The clock
 
-# Between the beats of the clock's thread.
+# Between the beats of the clock's thread. At each, it looks for overdue calls on all communicators.
 CLOCK_BEAT = 0.1
 # The most that counts of the time between two beats. For the rest, the process is taken to have been suspended.
 # Must: exceed two beats, so that one that is late on a busy machine loses no time.
@@ -24,7 +24,7 @@ RENDEZVOUS_GRACE = 2.0
 
 # Between the watchdog's looks at the GPU. It is less under a timeout of less than four of these.
 WATCHDOG_TICK = 0.1
-# The ticks in a row on which a call must be overdue: a process that was suspended needs a moment to catch up.
+# The beats in a row on which a call must be overdue: a process that was suspended needs a moment to catch up.
 WATCHDOG_STRIKES = 3
 # The timeouts for which a call may be queued behind other work on its stream. That work may be stuck too, unseen.
 QUEUED_TIMEOUTS = 10

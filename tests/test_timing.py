@@ -5,7 +5,7 @@ import pytest
 from pynccl_lite import timing
 
 WORLD_SIZES = pytest.mark.parametrize("world_size", [1, 2, 8, 64, 1024, 2**16])
-NOTICING_A_TIMEOUT = (1 + timing.WATCHDOG_STRIKES) * timing.WATCHDOG_TICK  # one tick starts the clock
+NOTICING_A_TIMEOUT = timing.WATCHDOG_TICK + timing.WATCHDOG_STRIKES * timing.CLOCK_BEAT  # one tick starts the clock
 
 
 @WORLD_SIZES

@@ -3,8 +3,11 @@
 Nothing tells a process that it was stopped. So while anyone holds the clock, one thread reads it at a steady beat, and
 a long gap between two readings counts as CLOCK_GAP. Every reading is a beat, whichever thread's: so a waiter that wakes
 before that thread is not deceived, and time does not stand still if a finalizer blocks that thread.
+
+The same thread runs the `checks`, so that a watchdog needs none of its own to keep time.
 """
 
+import logging
 import math
 import os
 import sys
@@ -15,6 +18,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from .. import timing
+
+# Each is called at each beat. It must not block, and gives what may to `hand_off`.
+checks: set[Callable[[], None]] = set()
 
 _holders: "weakref.WeakSet[object]" = weakref.WeakSet()
 _lock = threading.Lock()  # for starting and ending the thread
@@ -62,16 +68,36 @@ def running() -> Iterator[None]:
         release(holder)
 
 
+def hand_off(function: Callable[[], object], name: str) -> None:
+    """For a check: run a function in a passing thread. Where none can start, the beat pauses for it."""
+    if not _start_thread(function, name):
+        _count_gaps_up_to(math.inf)
+        try:
+            function()
+        finally:
+            _count_gaps_up_to(timing.CLOCK_GAP)
+
+
 def _beat() -> None:
     global _has_thread
     while True:
         time.sleep(timing.CLOCK_BEAT)
         now()
+        _run_checks()
         with _lock:
             if not _holders:
                 _has_thread = False
                 _count_gaps_up_to(math.inf)
                 return
+
+
+def _run_checks() -> None:
+    for check in list(checks):
+        try:
+            check()
+        except Exception:  # the other checks still need this thread
+            checks.discard(check)
+            logging.getLogger("pynccl_lite").exception("pynccl_lite: a watchdog has stopped keeping time")
 
 
 def _count_gaps_up_to(seconds: float) -> None:
@@ -93,6 +119,7 @@ def _reset_in_child() -> None:
     global _lock, _has_thread
     _lock, _has_thread = threading.Lock(), False
     _holders.clear()
+    checks.clear()
     _count_gaps_up_to(math.inf)
 
 

@@ -117,3 +117,13 @@ def test_clock_keeps_its_pace_once_python_has_ended_its_thread():
         clock.hold(threading.main_thread())
     """
     assert run(program) == "1 1"
+
+
+def test_check_that_raises_is_logged_and_ends_no_other():
+    run("""
+        broken, sound = mock.Mock(side_effect=ValueError), mock.Mock()
+        clock.checks.update((broken, sound))
+        with mock.patch("logging.Logger.exception") as logged, clock.running():
+            sleep()
+        assert broken.call_count == logged.call_count == 1 < sound.call_count
+    """)

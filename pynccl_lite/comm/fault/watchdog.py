@@ -60,9 +60,10 @@ class Watchdog:
         self._last_progress = 0.0  # when a span last ended
         self._look_lock = threading.Lock()
         self._stopped = threading.Event()
-        # Two, because a call to CUDA can block behind the very call that is stuck.
-        for loop in (self._poll_gpu, self._check_clocks):
-            threading.Thread(target=loop, name="pynccl_lite watchdog", daemon=True).start()
+        self._strikes = 0
+        threading.Thread(target=self._poll_gpu, name="pynccl_lite watchdog", daemon=True).start()
+        # Not in that thread, because a call to CUDA can block behind the very call that is stuck.
+        clock.checks.add(self._check_clocks)
 
     @property
     def _timeout(self) -> float:
@@ -134,6 +135,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopped.set()
+        clock.checks.discard(self._check_clocks)
         if self._look_lock.acquire(timeout=timing.WATCHDOG_TICK):  # let a look end, unless it is stuck
             self._look_lock.release()
 
@@ -191,19 +193,14 @@ class Watchdog:
         if span.events:
             self._spare_events.append(span.events)
 
-    # The thread that keeps time, and never calls CUDA
+    # For the clock's thread, which serves all communicators. So this neither calls CUDA nor waits.
 
     def _check_clocks(self) -> None:
-        strikes = 0
-        while not self._stopped.wait(self._tick):
-            problem = self._first_overdue()
-            if problem is None:
-                strikes = 0
-                continue
-            strikes += 1
-            if strikes == timing.WATCHDOG_STRIKES:
-                self._faults.diagnose_and_fail(self._timeout_error(problem))
-                return
+        problem = self._first_overdue()
+        self._strikes = self._strikes + 1 if problem else 0
+        if problem and self._strikes == timing.WATCHDOG_STRIKES:
+            clock.checks.discard(self._check_clocks)
+            clock.hand_off(lambda: self._faults.diagnose_and_fail(self._timeout_error(problem)), "pynccl_lite timeout")
 
     def _timeout_error(self, problem: str) -> Error:
         """Low-latency calls share a marker, so in a replay only their kernel knows which rank has not come."""

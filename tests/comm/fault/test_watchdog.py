@@ -1,6 +1,7 @@
 """The watchdog and the stopping of NCCL, seen through the recording stand-ins."""
 
 import math
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.cluster import clock
 from pynccl_lite.comm.fault import announce
 
 from ...fakes import UID, Array, Stream
@@ -53,6 +55,49 @@ def test_call_that_does_not_finish_is_stopped_and_freed_only_at_close(fake, way)
     assert fake.calls() == [START, ("ncclCommAbort", comm.handle)]
     comm.close()
     assert fake.calls() == [END]
+
+
+def test_split_adds_two_threads(fake):
+    comm = fake.comm()
+    before = set(threading.enumerate())
+    with comm.split(0):
+        expected = ["pynccl_lite teardown", "pynccl_lite watchdog"]
+        until(lambda: sorted(thread.name for thread in set(threading.enumerate()) - before) == expected, 2)
+
+
+def test_slow_diagnosis_holds_up_no_other_communicator(fake):
+    slow, other, go_on = fake.comm(timeout=0.02), fake.comm(timeout=0.02), threading.Event()
+    fake.set(FAKE_BUSY=1)
+    with mock.patch.object(slow._core.faults, "diagnose_and_fail", side_effect=lambda _: go_on.wait(10)) as diagnose:
+        slow.all_reduce(Array(X, (4,)))
+        until(lambda: diagnose.called)
+        other.all_reduce(Array(X, (4,)))
+        until(lambda: other.failure, 3)
+        go_on.set()
+    assert diagnose.call_count == 1
+
+
+def test_call_is_timed_out_where_no_thread_can_start(fake):
+    comm, slept = fake.comm(timeout=0.02, on_failure=lambda _: sleep()), []
+
+    def sleep():
+        began = clock.now()
+        time.sleep(0.7)
+        slept.append(clock.now() - began)
+
+    comm.all_reduce(Array(X, (4,)))
+    fake.set(FAKE_BUSY=1)
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError):
+        comm.all_reduce(Array(X, (4,)))
+        until(lambda: slept, 4)
+    assert slept[0] > 0.69  # though the clock's own thread was busy
+
+
+def test_clock_lets_go_of_a_closed_communicators_watchdog(fake):
+    with fake.comm() as comm:
+        check = comm._core.backend.watchdog._check_clocks
+        assert check in clock.checks
+    assert check not in clock.checks
 
 
 def test_call_behind_other_work_gets_ten_timeouts(fake):
