@@ -78,8 +78,11 @@ class CapturedGraph:
         for launcher, records in reversed(self._replay_records.items()):
             # A communicator with no call in the graph has nothing to time.
             launch = launcher.wrap_batch("replay", records, {handle: use} if records else {}, launch)
-        with Claim(self._backends, "replay"):
+        if len(self._backends) == 1:  # one launch refuses other threads by itself, and costs less with no claim
             launch()
+        else:
+            with Claim(self._backends, "replay"):
+                launch()
         for launcher in self._replay_records:
             if stream is None:
                 _streams_of(launcher).note_current(handle)
