@@ -13,7 +13,7 @@ from ..address import Address, address_of, listen
 from ..deadline import Deadline
 from . import framing
 from .framing import Message, MessageReader, ProtocolError, field
-from .protocol import MAX_HELLO_BYTES, MAX_MESSAGE_BYTES, PROTOCOL, RankInfo, Rendezvous, parse_addresses, route_of
+from .protocol import MAX_HELLO_BYTES, MAX_MESSAGE_BYTES, PROTOCOL, RankInfo, Rendezvous, route_of
 
 
 def join(address: Address, rank: int, world_size: int, info: RankInfo, token: bytes, deadline: Deadline) -> Rendezvous:
@@ -54,7 +54,7 @@ def join(address: Address, rank: int, world_size: int, info: RankInfo, token: by
             listener = on_error.enter_context(listen(Address(host, 0), f"rank {rank}"))
             answer = ask({"address": str(address_of(listener))})
             with _understood(answer, address):
-                addresses = parse_addresses(answer["addresses"])
+                addresses = framing.list_of(answer["addresses"], str)
                 if len(addresses) != world_size:
                     raise ProtocolError
         except TimeoutError:

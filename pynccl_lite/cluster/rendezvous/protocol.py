@@ -15,8 +15,7 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..address import parse_ip_address
-from .framing import Message, list_of
+from .framing import Message
 
 PROTOCOL = "pynccl_lite rendezvous 2"
 MAX_HELLO_BYTES = 16 << 10  # and of a greeting
@@ -41,14 +40,6 @@ class Rendezvous(NamedTuple):
         self.listener.close()
         for connection in self.connections.values():
             connection.close()
-
-
-def parse_addresses(value: object) -> list[str]:
-    """Those of control ports. Raises ProtocolError or ValueError."""
-    addresses = list_of(value, str)
-    for address in addresses:
-        parse_ip_address(address)
-    return addresses
 
 
 class Route(NamedTuple):

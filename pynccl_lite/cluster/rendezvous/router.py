@@ -157,10 +157,10 @@ class Router:
     def _channel_to(self, peer: str) -> ControlChannel | None:
         if peer in self._by_peer:
             return self._by_peer[peer][0]
-        address = parse_ip_address(peer)
         try:
+            address = parse_ip_address(peer)
             connection = _with_room_for_a_file(lambda: socket.socket(address.family))
-        except OSError:
+        except (OSError, ValueError):
             self.call_later(0, lambda: self._report_loss(peer, Loss.BROKEN))
             return None
         channel = ControlChannel(connection, peer, trusted=False)

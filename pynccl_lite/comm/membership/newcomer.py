@@ -7,8 +7,7 @@ from contextlib import suppress
 from ... import timing
 from ...cluster.address import Address, listen, own_host_towards, parse_ip_address
 from ...cluster.deadline import Deadline
-from ...cluster.rendezvous.framing import MALFORMED, Message, field
-from ...cluster.rendezvous.protocol import parse_addresses
+from ...cluster.rendezvous.framing import MALFORMED, Message, field, list_of
 from ...cluster.rendezvous.router import UNKNOWN, Loss, Router
 from ...errors import ArgumentError, CollectiveTimeoutError, Error, PeerLostError
 from . import protocol
@@ -40,8 +39,8 @@ class Newcomer:
         self._changed = threading.Condition()
         try:
             host = own_host_towards(parse_ip_address(addresses[0]))
-        except OSError as error:
-            raise Error(f"join: this machine has no route to {addresses[0]}: {error.strerror}") from None
+        except (OSError, ValueError) as error:
+            raise Error(f"join: this machine has no route to {addresses[0]}: {error}") from None
         self.router = Router(listen(Address(host, 0), "join"), token, {})
         self._subscription = self.router.subscribe(job, job, self)
         self.router.start()
@@ -89,7 +88,7 @@ class Newcomer:
                 case Kind.PING:
                     self._subscription.send([peer], Kind.PONG)
                 case Kind.WELCOME:
-                    self._about_job, addresses = field(message["job"], dict), parse_addresses(message["addresses"])
+                    self._about_job, addresses = field(message["job"], dict), list_of(message["addresses"], str)
                     if (epoch := field(message["started"][0], int)) > self._epoch:
                         self._epoch, self.addresses = epoch, addresses
                 case Kind.VIEW if self._view is None:

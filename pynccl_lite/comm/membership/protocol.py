@@ -6,7 +6,6 @@ Each message of a member also has "started": the epoch and name of the newest vi
 from typing import Any, NamedTuple
 
 from ...cluster.rendezvous.framing import ProtocolError, field, list_of, parse_name, parse_seconds
-from ...cluster.rendezvous.protocol import parse_addresses
 from ...errors import RANK_ERRORS, Error
 from .view import View
 
@@ -65,7 +64,7 @@ def parse_request(value: Any) -> Request:
 
 def parse_view(value: Any) -> View:
     name, epoch, generation, addresses, previous = value
-    if len(set(parse_addresses(addresses))) != len(addresses) or len(field(previous, list)) != len(addresses):
+    if len(set(list_of(addresses, str))) != len(addresses) or len(field(previous, list)) != len(addresses):
         raise ProtocolError
     list_of([rank for rank in previous if rank is not None], int)
     return View(parse_name(name), field(epoch, int), field(generation, int), addresses, previous)
