@@ -67,7 +67,7 @@ def from_rendezvous(
                 warnings.warn(warning, RuntimeWarning, stacklevel=4)  # at the user's call of init or connect
             faults = FaultHandler(Identity(met.name, rank, world_size), options, Lifecycle())
             unless_kept.pop_all()
-        member, view = _keep_channels(met, faults, _about_job(options, device) if met.has_token else None)
+        member, view = _keep_channels(met, faults, _about_job(options, engine.info) if met.has_token else None)
         if member:
             on_error.callback(member.close)
         with _starting(faults):
@@ -237,9 +237,8 @@ def describe_process(options: Options, on_host: bool) -> RankInfo:
     return compatibility.describe_process(None if on_host else _load_nccl(options))
 
 
-def _about_job(options: Options, device: int) -> Message:
-    share_gpu = device != HOST and share_gpu_in_force()
-    info = describe_process(options, device == HOST)
+def _about_job(options: Options, info: RankInfo) -> Message:
+    share_gpu = "gpu" in info and share_gpu_in_force()
     return {"check": options.check, "nvtx": options.nvtx, "config": options.config, "share": share_gpu, "info": info}
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from .. import timing
+from ..cluster import clock
 from ..cluster.deadline import Deadline
 from ..errors import CollectiveTimeoutError, Error
 from .backends.base import Backend
@@ -90,9 +91,11 @@ class Shutdown:
         # It also waits for live graphs, which the program may keep for good.
         if not may_hold_data or faults.activity.has_plain_graph:
             self._backend.wait_until_freed(deadline)
-        elif not self._backend.wait_until_freed(longer := Deadline(max(deadline.left(), faults.options.timeout))):
-            message = "pynccl_lite: NCCL had not let go of rank %d after %s, so a peer may lack what it sent last"
-            log.error(message, self._backend.rank, longer)
+            return
+        with clock.running():  # which the lifecycle has let go of
+            if not self._backend.wait_until_freed(longer := Deadline(max(deadline.left(), faults.options.timeout))):
+                message = "pynccl_lite: NCCL had not let go of rank %d after %s, so a peer may lack what it sent last"
+                log.error(message, self._backend.rank, longer)
 
     def _wait_for_calls(self, deadline: Deadline) -> None:
         try:
