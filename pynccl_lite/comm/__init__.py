@@ -1,6 +1,5 @@
 """The communicator, and the ways to get one. docs/architecture.md maps this folder, and traces a call and a failure."""
 
-from ..cluster.launch.blame import print_blame_after_tracebacks
 from .communicator import Communicator, unique_id
 from .graphs.capture import capture
 from .graphs.graph import Graph
@@ -24,5 +23,3 @@ __all__ = [
     "spawn",
     "unique_id",
 ]
-
-print_blame_after_tracebacks()

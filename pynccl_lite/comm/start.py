@@ -13,6 +13,7 @@ from ..cluster.address import LOOPBACK, Address, listen, parse_address
 from ..cluster.deadline import Deadline
 from ..cluster.environment import loopback_variables
 from ..cluster.job import detect
+from ..cluster.launch.blame import print_blame_after_tracebacks
 from ..cluster.launch.placement import Placement
 from ..cluster.launch.spawn import pickle_for_ranks, run_ranks
 from ..cluster.rendezvous import framing
@@ -68,6 +69,7 @@ def init(
         Error: The GPU driver or libnccl fails, or rank 0 cannot listen.
     """
     job = detect()
+    print_blame_after_tracebacks()
     options = checked_options(timeout, check, on_failure, watch, nvtx, config)
     index = _take_device(device, job.rank, job.local_rank, checked_share_gpu(share_gpu))
     comm = _join_again(job.rank, index, options) if respawn.is_newcomer() else None

@@ -3,6 +3,7 @@
 It is text, since `launch` knows a rank's error only from its stderr.
 """
 
+import functools
 import os
 import re
 import sys
@@ -68,6 +69,7 @@ def print_blame(error: BaseException) -> None:
             print(f"pynccl_lite: {line}", file=sys.stderr, flush=True)
 
 
+@functools.cache  # once is enough
 def print_blame_after_tracebacks() -> None:
     """Under `launch`, have `print_blame` follow the traceback of an uncaught exception."""
     previous_hook = sys.excepthook

@@ -163,7 +163,7 @@ class Coordinator:
     def _answer_closing(self, rank: int, made: Turns) -> None:
         if not self._progress.closing:  # from now on, ranks say when they are stuck
             self._send_to_all(Kind.RANK_CLOSING)
-        self._progress.closing[rank] = made
+        self._progress.note_closing(rank, made)
         awaited = self._progress.awaited_by(rank, self._connected)
         self._request_progress(awaited)
         silent = all(map(self._progress.is_silent, awaited))
