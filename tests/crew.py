@@ -97,6 +97,7 @@ class Worker:
 
     def stop(self):
         os.kill(self.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)  # until all its threads have
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)

@@ -90,11 +90,13 @@ def from_view(
     faults = FaultHandler(identity, options._replace(on_failure="raise"), Lifecycle())
     control = _connect(faults, member, view)
     control.announce_start()
-    with _starting(faults):
+    with _starting(faults), ExitStack() as unless_met:
+        unless_met.callback(member.note_void, view)
         if make_room:
             make_room()
         with _engine(device, options, identity.world_size) as engine:
             decision = control.meet(engine.info, engine.decide, faults.deadline(min(seconds, timing.MEET_WAIT)))
+            unless_met.pop_all()
             backend = engine.connect(decision, faults, faults.deadline(seconds))
         for warning in decision["warnings"] if None in view.previous_ranks else ():
             log.warning("pynccl_lite: %s", warning)
@@ -226,7 +228,7 @@ def _keep_channels(
 
 def _connect(faults: FaultHandler, member: Member, view: View) -> ControlClient:
     control = faults.connect(member.router, view.addresses)
-    member.blamed = control.blamed
+    member.blames.append(control.blamed)
     return control
 
 

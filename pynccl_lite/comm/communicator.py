@@ -759,15 +759,16 @@ class Communicator:
             if is_open:
                 self._core.shutdown.close()
         finally:
-            self._core.leave_job()
+            self._core.leave_job(is_open)
 
     def abort(self) -> None:
         """Free the communicator without waiting, from any thread. It fails on the other ranks.
 
         The results of unfinished calls are garbage.
         """
+        is_open = not self._core.faults.lifecycle.is_closed()
         self._core.shutdown.abort()
-        self._core.leave_job()
+        self._core.leave_job(is_open)
 
     def __enter__(self) -> "Communicator":
         return self

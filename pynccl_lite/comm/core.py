@@ -25,7 +25,11 @@ class Core:
         self.generation = view.generation if view else 0
         self.faults.lifecycle.start()
 
-    def leave_job(self) -> None:
-        """After closing: the other ranks need not wait for this one to call `recover`."""
-        if self.member and self.faults.lifecycle.state is not FORKED:
-            self.member.close()
+    def leave_job(self, was_open: bool) -> None:
+        """After closing: the other ranks need not wait for this one to call `recover`.
+
+        A `recover` that is under way closes the communicator itself, and a second closing must not end that.
+        """
+        member = self.member
+        if member and self.faults.lifecycle.state is not FORKED and (was_open or not member.in_use.locked()):
+            member.close()

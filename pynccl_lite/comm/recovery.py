@@ -85,11 +85,16 @@ def _start_next(old: Core, member: Member, request: Request, free_old: Callable[
             old.faults.require_open(request.op_name)
         assert view
         try:
-            return bootstrap.from_view(member, view, old.backend.device, old.faults.options, request.seconds, free_old)
+            new = bootstrap.from_view(member, view, old.backend.device, old.faults.options, request.seconds, free_old)
         except RankError as error:
             through_newcomers = isinstance(error, MismatchError) and None in view.previous_ranks
             if not (through_newcomers or _is_anothers_fault(error, view.addresses.index(member.router.address))):
                 raise
+            continue
+        if member.is_closed():
+            new.shutdown.abort()
+            raise ClosedError(f"{request.op_name}: another thread has closed the communicator")
+        return new
 
 
 def _is_anothers_fault(error: RankError, rank: int) -> bool:
@@ -109,6 +114,8 @@ def join(addresses: list[str], job: str, device: object, options: Options, rank:
             with ExitStack() as on_error:
                 on_error.callback(newcomer.close)
                 about_job = newcomer.about_job(deadline)
+                if newcomer.router.address in newcomer.addresses:  # by chance, it has a dead rank's port
+                    continue
                 options, device = _adopt(about_job, options, device)
                 view = newcomer.view(rank, deadline)
                 number = view.addresses.index(newcomer.router.address)

@@ -4,6 +4,7 @@ import queue
 import socket
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -77,8 +78,7 @@ def read_to_the_end(connection):
         return b""
 
 
-def test_strangers_and_a_recorded_hello_are_dropped_and_delay_no_one(peer, monkeypatch):
-    monkeypatch.setattr(timing, "HELLO_WAIT", 0.5)
+def test_strangers_and_a_recorded_hello_are_dropped_and_delay_no_one(peer):
     port, friend = peer(), peer()
     hello = {"protocol": PROTOCOL, "from": "127.0.0.1:1", "nonce": "once"}
     value = framing.pack({"to": "topic", "say": "value", "value": "smuggled"})
@@ -87,7 +87,6 @@ def test_strangers_and_a_recorded_hello_are_dropped_and_delay_no_one(peer, monke
         assert port.next() == ("127.0.0.1:1", "value", "smuggled")
     assert port.next() == ("127.0.0.1:1", Loss.BROKEN)
     for data in (
-        b"",
         b"GET / HTTP/1.1\r\n" * 5,
         framing.pack(hello, b"key", port.address) + value,
         framing.pack(hello | {"nonce": "new"}, b"key", friend.address) + value,
@@ -100,6 +99,16 @@ def test_strangers_and_a_recorded_hello_are_dropped_and_delay_no_one(peer, monke
             assert port.next() == (friend.address, "value", "heard")
             assert b"rendezvous" not in read_to_the_end(stranger)
     assert port.events.empty()
+
+
+def test_slow_hello_is_heard_until_many_others_are_slow_too(peer, monkeypatch):
+    monkeypatch.setattr(timing, "HELLO_WAIT", 0)
+    port = peer()
+    with ExitStack() as stack:
+        slow = [stack.enter_context(socket.create_connection(parse_address(port.address), 20)) for _ in range(70)]
+        assert [connection.recv(1) for connection in slow[:6]] == [b""] * 6
+        slow[6].sendall(framing.pack({"protocol": PROTOCOL, "from": "127.0.0.1:1", "nonce": "n"}, b"key", port.address))
+        assert b"protocol" in slow[6].recv(4096)
 
 
 def test_timer_runs_only_after_what_had_arrived_while_the_thread_was_busy(peer):

@@ -176,7 +176,7 @@ def test_control_client_finds_sense_in_the_unaltered_messages_and_names_rank_0_f
 
 STARTED = {"started": [0, "name"]}
 TO_A_MEMBER = as_sent(
-    request=STARTED | {"request": Request(False, False, 0, 1.0, 1, 0)},
+    request=STARTED | {"request": Request(False, False, 0, 1.0, 1, 0), "void": []},
     view=STARTED | {"view": View("next", 1, 1, [OTHER], [1]), "gone": []},
     refusal=STARTED | {"error": "PeerLostError", "text": "no", "ranks": [1]},
     join={"rank": 1},

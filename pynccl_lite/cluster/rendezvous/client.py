@@ -13,7 +13,7 @@ from ..address import Address, address_of, listen
 from ..deadline import Deadline
 from . import framing
 from .framing import Message, MessageReader, ProtocolError, field
-from .protocol import MAX_HELLO_BYTES, MAX_MESSAGE_BYTES, PROTOCOL, RankInfo, Rendezvous, route_of
+from .protocol import MAX_HELLO_BYTES, MAX_MESSAGE_BYTES, PROTOCOL, RankInfo, Rendezvous, Route, route_of
 
 
 def join(address: Address, rank: int, world_size: int, info: RankInfo, token: bytes, deadline: Deadline) -> Rendezvous:
@@ -49,9 +49,7 @@ def join(address: Address, rank: int, world_size: int, info: RankInfo, token: by
                 decision, name = field(answer["decision"], dict), framing.parse_name(answer["name"])
                 key = token or field(answer["secret"], str).encode()
                 rank_0_host = str(ipaddress.ip_address(field(answer["home"], str)))
-            # On rank 0's machine, only rank 0 knows how other machines reach it.
-            host = route.host if route.leaves_machine else rank_0_host
-            listener = on_error.enter_context(listen(Address(host, 0), f"rank {rank}"))
+            listener = on_error.enter_context(_open_control_port(rank, route, rank_0_host))
             answer = ask({"address": str(address_of(listener))})
             with _understood(answer, address):
                 addresses = framing.list_of(answer["addresses"], str)
@@ -63,6 +61,14 @@ def join(address: Address, rank: int, world_size: int, info: RankInfo, token: by
             raise PeerLostError(f"rendezvous: rank 0 at {address} left before all ranks met", [0]) from None
         on_error.pop_all()
     return Rendezvous(decision, name, {0: connection}, listener, addresses, key, bool(token))
+
+
+def _open_control_port(rank: int, route: Route, rank_0_host: str) -> socket.socket:
+    """On rank 0's machine, only rank 0 knows how other machines reach it."""
+    if not route.leaves_machine:
+        with suppress(Error):  # a forwarded port only looks like that machine
+            return listen(Address(rank_0_host, 0))
+    return listen(Address(route.host, 0), f"rank {rank}")
 
 
 @contextmanager

@@ -34,7 +34,7 @@ from .protocol import PROTOCOL
 
 UNKNOWN = "unknown"  # the kind of the answer to a message whose topic has no subscriber
 
-_MAX_STRANGERS = 128  # connections that have not said hello yet
+_MAX_STRANGERS = 64  # connections that may take longer than HELLO_WAIT to say hello: a rank may stall in between
 
 Made = TypeVar("Made")
 
@@ -217,14 +217,11 @@ class Router:
                 self._add(channel)
             self._strangers[channel] = Deadline(timing.HELLO_WAIT)
             self._serve_channel(channel, select.EPOLLIN)
-            if channel in self._strangers:
-                self._drop_strangers()
-                self.call_later(timing.HELLO_WAIT, self._drop_strangers)
-
-    def _drop_strangers(self) -> None:
-        for channel, deadline in list(self._strangers.items()):
-            if deadline.passed or len(self._strangers) > _MAX_STRANGERS:
-                self._drop(channel, Loss.BROKEN)
+            while len(self._strangers) > _MAX_STRANGERS:
+                oldest, deadline = next(iter(self._strangers.items()))
+                if not deadline.passed:
+                    break
+                self._drop(oldest, Loss.BROKEN)
 
     def _serve_channel(self, channel: ControlChannel, events: int) -> None:
         if channel.connecting:
@@ -240,7 +237,9 @@ class Router:
             if channel.trusted:
                 assert channel.peer
                 self._deliver(channel.peer, reader.message)
-            elif refusal := self._check_welcome(channel, reader) if channel.peer else self._admit(channel, reader):
+                continue
+            check = self._check_welcome if channel.peer else self._admit
+            if refusal := check(channel, reader):
                 channel.ended, loss = True, refusal
             else:
                 channel.trusted = True

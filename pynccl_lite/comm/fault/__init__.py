@@ -9,6 +9,7 @@ exchanges                   detects a wait that overstays in an engine's own cod
 control_client              this rank's end of its channel to rank 0; detects a dead rank 0
 coordinator                 rank 0's end of all channels; detects other dead ranks, and collects the flight recorders
 protocol, digests           the messages between those two, and what they say of a flight recorder
-collector, diagnosis        how the coordinator finds who is at fault
+answers, collector          how the coordinator waits for the ranks' reports, and keeps them
+diagnosis                   how the coordinator finds who is at fault
 announce                    the log line, the saved record, and `on_failure`
 """

@@ -77,6 +77,8 @@ class ControlClient:
             self._send(Kind.DECISION, decision=decide([info for _, info in sorted(self._coordinator.infos.items())]))
         answer = self._take(Kind.DECISION, deadline)
         self._hello = None
+        if answer is None and self._disconnected.is_set():
+            raise PeerLostError("the new communicator's rank 0 was lost before all ranks had come")
         if answer is None:
             raise CollectiveTimeoutError(f"not all ranks came to the new communicator within {deadline}")
         decision: Message = answer["decision"]
@@ -283,7 +285,8 @@ class ControlClient:
         with self._report_lock:
             if self._reported is None:
                 self._reported = self._snapshot(self._current_activity())
-                self._send(Kind.REPORT, report=digests.summary(self._reported, self._rank, self._world_size))
+                finished = self._activity.finished(self._recorder).get(COLLECTIVES, 0)
+                self._send(Kind.REPORT, report=digests.summary(self._reported, self._rank, self._world_size, finished))
 
     def _send_progress(self, kind: str) -> None:
         recorder, activity = self._recorder, self._activity

@@ -1,15 +1,15 @@
 """The part of rank 0 that hears from every rank, its own included, and tells them all one diagnosis."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ... import timing
-from ...cluster.deadline import Deadline
 from ...cluster.rendezvous.framing import MALFORMED, Message, field, list_of
 from ...cluster.rendezvous.protocol import RankInfo
 from ...cluster.rendezvous.router import Loss, Router
-from ...errors import MismatchError, PeerLostError
+from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
 from . import diagnosis, protocol
+from .answers import PendingAnswers
 from .collector import Collector
 from .diagnosis import Diagnosis, RankFailure
 from .flight_recorder import COLLECTIVES, LEFT, OpInfo, RankReport, Turns
@@ -26,6 +26,7 @@ class Coordinator:
 
     def __init__(self, router: Router, name: str, addresses: Sequence[str]) -> None:
         self.infos: dict[int, RankInfo] = {}  # of the ranks that have said hello
+        self._expects_hellos = False
         self._world_size = len(addresses)
         self._ranks = {address: rank for rank, address in enumerate(addresses)}
         # Rank 0 is told last, since it may exit on what it hears.
@@ -38,16 +39,15 @@ class Coordinator:
         self._lost: dict[int, str] = {}  # ranks that died or aborted, and how
         self._early_reports: dict[int, Any] = {}  # from before a failure, and not parsed yet
         self._collector: Collector | None = None  # from the first failure that is reported
-        self._awaited: set[int] = set()  # ranks that owe it an answer
-        self._answer_deadline = Deadline(0)  # for the next of those
-        self._next_step: Callable[[], None] | None = None  # once they have answered, or that has passed
-        self._silent: list[int] = []
+        self._pending: PendingAnswers | None = None  # first reports, and then calls
+        self._silent: list[int] | None = None  # the ranks that sent no report, once the time for those is over
         self._diagnosis: Diagnosis | None = None
-        self._call_later = router.call_later
+        self._router = router
         self._subscription = router.subscribe(*protocol.topics(name), self)
 
     def invite(self) -> None:
         """For a communicator without a rendezvous. It also connects to each rank, whose death would else go unseen."""
+        self._expects_hellos = True
         self._subscription.send(list(self._ranks), Kind.INVITATION)
 
     def on_message(self, peer: str, message: Message) -> None:
@@ -67,7 +67,7 @@ class Coordinator:
     def _lose(self, rank: int, how: str) -> None:
         if rank not in self._left:
             if not self._lost:  # others may be lost with it
-                self._call_later(timing.DEATH_GRACE, self._name_lost_ranks)
+                self._router.call_later(timing.DEATH_GRACE, self._name_lost_ranks)
             self._lost[rank] = how
         self._drop(rank)
 
@@ -129,7 +129,7 @@ class Coordinator:
     def _check_windows(self, rank: int, turn: int, call: OpInfo) -> None:
         if not self._polls_absent_ranks:
             self._polls_absent_ranks = True
-            self._call_later(timing.STUCK_POLL, self._poll_absent_ranks)
+            self._router.call_later(timing.STUCK_POLL, self._poll_absent_ranks)
         self._window_checks[rank] = turn, call
         if len(self._window_checks) < self._world_size:
             return
@@ -144,7 +144,7 @@ class Coordinator:
         self._polls_absent_ranks = bool(self._window_checks and self._connected and self._diagnosis is None)
         if self._polls_absent_ranks:
             self._request_progress(self._connected)
-            self._call_later(timing.STUCK_POLL, self._poll_absent_ranks)
+            self._router.call_later(timing.STUCK_POLL, self._poll_absent_ranks)
 
     def _notice_skipped_check(self, made: Turns) -> None:
         if any(made.get(COLLECTIVES, 0) > turn for turn, _ in self._window_checks.values()):
@@ -187,6 +187,11 @@ class Coordinator:
     def _request_reports(self, failure: RankFailure) -> None:
         if self._collector or self._diagnosis or self._lost:
             return
+        absent = [rank for rank in range(self._world_size) if self._expects_hellos and rank not in self.infos]
+        if absent and failure.error == CollectiveTimeoutError.__name__:
+            text = f"on rank {failure.rank}, {failure.text}\n{name_ranks(absent)} did not come"
+            self._announce(Diagnosis(failure.error, text, absent, absent=absent))
+            return
         self._collector = Collector(failure, self._world_size)
         for rank, report in self._early_reports.items():
             try:
@@ -197,21 +202,22 @@ class Coordinator:
         asked = [rank for rank in self._connected if rank not in self._early_reports]
         self._early_reports.clear()
         self._send_to(asked, Kind.REQUEST_REPORT)
-        self._call_later(timing.keepalive_interval(self._world_size), self._keep_ranks_waiting)
-        self._wait_for(asked, self._request_calls)
+        self._router.call_later(timing.keepalive_interval(self._world_size), self._keep_ranks_waiting)
+        self._pending = PendingAnswers(self._router, asked, self._request_calls)
 
     def _note_report(self, rank: int, report: Any) -> None:
         is_last_word = report["activity"] == LEFT
         if self._collector is None:
             self._early_reports[rank] = report
-        elif rank not in self._collector.reports and self._next_step == self._request_calls:
+        elif rank not in self._collector.reports and self._silent is None:
             self._collector.add_summary(rank, report)
             self._note_answer(rank)
         if is_last_word:
             self._dismiss(rank)
 
     def _request_calls(self) -> None:
-        assert self._collector
+        if self._collector is None or self._lost:
+            return
         reports = self._collector.reports
         self._silent = sorted(self._connected.keys() - reports.keys() - self._left.keys())
         for rank, last in self._left.items():
@@ -221,53 +227,29 @@ class Coordinator:
         wanted = self._collector.wanted(self._connected.keys() - self._left.keys())
         for rank, request in wanted.items():
             self._send(rank, Kind.REQUEST_CALLS, **request)
-        self._wait_for(wanted, self._diagnose)
+        self._pending = PendingAnswers(self._router, wanted, self._diagnose)
 
     def _diagnose(self) -> None:
-        assert self._collector
+        if self._collector is None or self._lost:
+            return
         self._collector.spread_first_differences()
         reports = dict(sorted(self._collector.reports.items()))
-        self._announce(diagnosis.diagnose(self._collector.failure, reports, self._silent))
+        self._announce(diagnosis.diagnose(self._collector.failure, reports, self._silent or []))
 
     def _announce(self, found: Diagnosis) -> None:
         if self._diagnosis is None:
-            self._diagnosis, self._collector, self._next_step = found, None, None
+            self._diagnosis, self._collector = found, None
             self._send_to_all(Kind.DIAGNOSIS, verdict=found)
-            self._call_later(timing.MEET_WAIT, self._subscription.close)  # a stopped rank may never say goodbye
-
-    # Waiting for answers. Only a time in which none came counts against the ranks that still owe one.
-
-    def _wait_for(self, ranks: Iterable[int], then: Callable[[], None]) -> None:
-        self._awaited, self._next_step = set(ranks), then
-        self._answer_deadline = Deadline(timing.REPORT_WAIT)
-        self._look_at_deadline(then)
+            self._router.call_later(timing.MEET_WAIT, self._subscription.close)  # a stopped rank may never say goodbye
 
     def _note_answer(self, rank: int) -> None:
-        if rank in self._awaited:
-            self._awaited.remove(rank)
-            self._answer_deadline = Deadline(timing.REPORT_WAIT)
-            if not self._awaited:
-                self._take_next_step()
-
-    def _look_at_deadline(self, step: Callable[[], None], seen: Deadline | None = None) -> None:
-        """It has passed only if a timer set for it finds it still the same, since a timer runs after all is read."""
-        deadline = self._answer_deadline
-        if self._next_step != step:
-            return
-        if deadline is seen or not self._awaited:
-            self._take_next_step()
-        else:
-            self._call_later(deadline.left(), lambda: self._look_at_deadline(step, deadline))
-
-    def _take_next_step(self) -> None:
-        step, self._next_step = self._next_step, None
-        if step and not self._lost:
-            step()
+        if self._pending:
+            self._pending.note_answer(rank)
 
     def _keep_ranks_waiting(self) -> None:
         if self._diagnosis is None and self._connected:
             self._send_to_all(Kind.KEEPALIVE)
-            self._call_later(timing.keepalive_interval(self._world_size), self._keep_ranks_waiting)
+            self._router.call_later(timing.keepalive_interval(self._world_size), self._keep_ranks_waiting)
 
     # Channels
 

@@ -26,15 +26,19 @@ def page_of(position: Position) -> str:
     return f"{turn // PAGE_TURNS} {track}"
 
 
-def summary(report: RankReport, rank: int, world_size: int) -> dict[str, Any]:
-    """All of a report but its calls, as JSON."""
+def summary(report: RankReport, rank: int, world_size: int, finished: int = 0) -> dict[str, Any]:
+    """All of a report but its calls, as JSON. `finished` collectives are known to have finished."""
     pages: dict[str, list[int]] = defaultdict(list)
-    balances: list[list[Any]] = []
+    uneven = []
     fingerprint = functools.cache(lambda call: zlib.crc32(repr(call.fingerprint()).encode()))
     for position, call in _newest(report):
         pages[page_of(position)] += position[1], fingerprint(call)
-        if call.sizes and call.recv_sizes and len(balances) * world_size < _MAX_SIZES:
-            balances.append([*position, _balance(rank, call.sizes, call.recv_sizes)])
+        if call.sizes and call.recv_sizes:
+            uneven.append((position, call.sizes, call.recv_sizes))
+    # A GPU hangs at its oldest unfinished call, however many have been enqueued since. A peer may be just ahead.
+    count = 1 + _MAX_SIZES // (2 * world_size)
+    unfinished = [each for each in uneven[count:] if each[0][1] >= finished - 2]
+    balances = [[*position, _balance(rank, *sizes)] for position, *sizes in uneven[:count] + unfinished[-count:]]
     digests = {page: hash(tuple(numbers)) for page, numbers in pages.items()}
     return report._replace(calls={})._asdict() | {"calls": [], "digests": digests, "balances": balances}
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from ... import timing
 from ...cluster.deadline import Deadline
@@ -10,6 +10,7 @@ from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError, name
 from .pings import Pings
 from .protocol import Request
 from .view import View, require_right_to_go_on
+from .views import Views
 
 
 class Round:
@@ -32,40 +33,39 @@ class Round:
         self._deadlines.pop(peer, None)
 
     def decide(
-        self, views: Sequence[View], gone: Collection[str], blamed: Collection[str], newcomers: Mapping[str, int | None]
+        self, views: Views, gone: Collection[str], blamed: Collection[str], newcomers: Mapping[str, int | None]
     ) -> View | None:
         """The next view, or None while it is too early to say. A RankError that it raises is for all the callers.
 
-        `views` are the last that has started, and those chosen since. `newcomers` have the ranks that they would like.
+        `newcomers` have the ranks that they would like.
         """
-        started, requests = views[0], self._requests_that_count()
-        known = {address for view in views for address in view.addresses}
-        self.pings.ping(address for address in known if address not in requests and address not in gone)
+        started, requests = views.started, self._requests_that_count()
+        members = {address for view in views.that_count() for address in view.addresses}
+        absent = members.difference(requests, gone)
+        self.pings.ping(absent)
         # A start can fail on some ranks only. Those that have seen it succeed say what comes next.
         generation = max(request.generation for request in requests.values())
         leading = {peer: request for peer, request in requests.items() if request.generation == generation}
         wish = next(iter(leading.values()))
-        awaited = [address for address in views[-1].addresses if address not in requests and address not in gone]
+        awaited = absent & views.in_latest
         if awaited and not self._may_leave_out(awaited, blamed, started, wish):
             return None
         _require_same_call(leading, started)
-        if wish.extra_ranks and (lost := started.ranks_of(known - requests.keys())):
+        if wish.extra_ranks and (lost := started.ranks_of(members - requests.keys())):
             raise PeerLostError(f"grow: {name_ranks(lost)} did not take part, so call recover() first", lost)
         try:
-            require_right_to_go_on(views, self._leader, requests, gone, wish.quorum)
+            require_right_to_go_on(views.that_count(), self._leader, requests, gone, wish.quorum)
         except PeerLostError:
             if not self._grace.passed:  # ranks that were left out before may yet turn out to have exited
                 return None
             raise
 
         slots = [address if address in requests else None for address in started.addresses] + [None] * wish.extra_ranks
-        if wish.replace or wish.extra_ranks:
-            spare = {address: rank for address, rank in newcomers.items() if address not in known}
-            if not self._fill(slots, spare, wish):
-                return None
+        if (wish.replace or wish.extra_ranks) and not self._fill(slots, newcomers, wish):
+            return None
         addresses = list(filter(None, slots))
         previous = [requests[address].rank if address in requests else None for address in addresses]
-        epoch = max(views[-1].epoch, *(request.epoch for request in requests.values()))
+        epoch = max(views.greatest_epoch(), *(request.epoch for request in requests.values()))
         return View(os.urandom(4).hex(), epoch + 1, generation + 1, addresses, previous)
 
     def _requests_that_count(self) -> dict[str, Request]:
@@ -77,11 +77,12 @@ class Round:
             if not (request.extra_ranks and request.generation in recovering)
         }
 
-    def _may_leave_out(self, awaited: list[str], blamed: Collection[str], started: View, wish: Request) -> bool:
+    def _may_leave_out(self, awaited: set[str], blamed: Collection[str], started: View, wish: Request) -> bool:
         """A rank that is blamed or silent gets a moment, and is then left out. A healthy one never is."""
         if not self._grace.passed:
             return False
-        healthy = {address for address in awaited if address not in blamed and not self.pings.is_silent(address)}
+        patient = not (wish.quorum or self._is_out_of_time())
+        healthy = {each for each in awaited.difference(blamed) if not self.pings.is_silent(each, patient)}
         if self._is_out_of_time() and (ranks := started.ranks_of(set(filter(self.pings.has_answered, healthy)))):
             text = f"{wish.op_name}: {name_ranks(ranks)}, alive and not at fault, did not call it in time"
             raise CollectiveTimeoutError(text, ranks)

@@ -11,9 +11,8 @@ from ...cluster.rendezvous.framing import MALFORMED, Message, field, list_of
 from ...cluster.rendezvous.router import UNKNOWN, Loss, Router
 from ...errors import ArgumentError, CollectiveTimeoutError, Error, PeerLostError
 from . import protocol
-from .member import CONTACTS
 from .protocol import Kind
-from .view import View
+from .view import View, contacts_among
 
 
 def parse_job_address(text: object) -> tuple[list[str], str]:
@@ -35,6 +34,7 @@ class Newcomer:
         self._view: View | None = None
         self._join: Message | None = None  # the fields of its JOIN, once it is ready
         self._contacts: set[str] = set()
+        self._leaders: set[str] = set()  # that contacts have named
         self._gone: dict[str, Loss] = {}
         self._changed = threading.Condition()
         try:
@@ -58,22 +58,24 @@ class Newcomer:
             self._join = {"rank": rank}
             self._subscription.send(self._contacts, Kind.JOIN, **self._join)
             while self._view is None:
-                lowest = [address for address in self.addresses if address not in self._gone][:CONTACTS]
-                self._wait(lowest, deadline, "the job did not call grow() or recover(replace=True)")
+                contacts = contacts_among([address for address in self.addresses if address not in self._gone])
+                self._wait(
+                    [*contacts, *self._leaders], deadline, "the job did not call grow() or recover(replace=True)"
+                )
             return self._view
 
     def close(self) -> None:
         self._subscription.close()
 
     def _wait(self, contacts: list[str], deadline: Deadline, problem: str) -> None:
-        if self._gone.keys() >= set(self.addresses):
+        if self._gone.keys() >= set(self.addresses) - {self.router.address}:
             for address, loss in self._gone.items():
                 if loss is not Loss.REFUSED:
                     raise Error(f"join: the rank at {address} cannot take this process in, since {loss.value}")
-            raise PeerLostError(f"join: no rank of the job is left at {', '.join(self.addresses[: CONTACTS + 1])}")
+            raise PeerLostError(f"join: no rank of the job is left at {', '.join(contacts_among(self.addresses))}")
         if deadline.passed:
             raise CollectiveTimeoutError(f"join: {problem} within {deadline}")
-        new = [address for address in contacts if address not in self._contacts and address not in self._gone]
+        new = set(contacts) - self._contacts - self._gone.keys()
         self._contacts.update(new)
         self._subscription.send(new, Kind.KNOCK)
         if self._join:
@@ -90,7 +92,9 @@ class Newcomer:
                 case Kind.WELCOME:
                     self._about_job, addresses = field(message["job"], dict), list_of(message["addresses"], str)
                     if (epoch := field(message["started"][0], int)) > self._epoch:
-                        self._epoch, self.addresses = epoch, addresses
+                        self._epoch, self.addresses, self._leaders = epoch, addresses, set()
+                    if message["leader"] is not None:
+                        self._leaders.add(field(message["leader"], str))
                 case Kind.VIEW if self._view is None:
                     view = protocol.parse_view(message["view"])
                     self._view = view if self.router.address in view.addresses else None

@@ -15,6 +15,7 @@ class Pings:
         self._interval = interval
         self._next: dict[str, Deadline] = {}
         self._unanswered: dict[str, Deadline] = {}  # from the first ping that a peer owes an answer to
+        self._heard: set[str] = set()
 
     def ping(self, peers: Iterable[str]) -> None:
         """Those for which it is time."""
@@ -26,6 +27,7 @@ class Pings:
 
     def note_answer(self, peer: str) -> None:
         self._unanswered.pop(peer, None)
+        self._heard.add(peer)
 
     def note_lost(self, peer: str) -> None:
         """Try again soon, since only a refused connection shows that it has exited."""
@@ -39,5 +41,6 @@ class Pings:
     def is_slow(self, peer: str) -> bool:
         return peer in self._unanswered and self._unanswered[peer].left() < self._seconds - self._interval
 
-    def is_silent(self, peer: str) -> bool:
-        return peer in self._unanswered and self._unanswered[peer].passed
+    def is_silent(self, peer: str, patient: bool) -> bool:
+        """If `patient`, one that has ever answered is not: it may only be holding the GIL, to save its state."""
+        return peer in self._unanswered and self._unanswered[peer].passed and not (patient and peer in self._heard)

@@ -1,6 +1,7 @@
 """The messages about membership, and parsers for their fields. They are part of the rendezvous's PROTOCOL.
 
-Each message of a member also has "started": the epoch and name of the newest view that it knows to have started.
+Each message of a member also has "started": the epoch and name of the newest view that it knows to have started,
+and "void": the names of later ones that can start nowhere.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ class Kind:
 
     # Between a newcomer and any member
     KNOCK = "knock"
-    WELCOME = "welcome"  # job: what a newcomer must know; addresses. It comes again with each new view.
+    WELCOME = "welcome"  # job: what a newcomer must know; addresses; leader, or null. It comes again if they change.
     JOIN = "join"  # rank: the number that it would like, or null
 
 

@@ -23,6 +23,11 @@ class View(NamedTuple):
         return [rank for rank, address in enumerate(self.addresses) if address in addresses]
 
 
+def contacts_among(addresses: list[str]) -> list[str]:
+    """Those that a newcomer turns to: the first, which are likely to lead, and one likely to be on another machine."""
+    return list(dict.fromkeys(addresses[:4] + addresses[-1:]))
+
+
 def require_right_to_go_on(
     views: Iterable[View], leader: str, going_on: Collection[str], gone: Collection[str], quorum: bool
 ) -> None:

@@ -43,11 +43,11 @@ def as_sent(value):
     return json.loads(json.dumps(value))
 
 
-def collect(reports, failure=TIMEOUT):
+def collect(reports, failure=TIMEOUT, finished=0):
     """What the coordinator makes of these ranks' reports, and which ranks it asks for calls."""
     collector = Collector(failure, len(reports))
     for rank, own in enumerate(reports):
-        collector.add_summary(rank, as_sent(digests.summary(own, rank, len(reports))))
+        collector.add_summary(rank, as_sent(digests.summary(own, rank, len(reports), finished)))
     wanted = collector.wanted(range(len(reports)))
     for rank, request in wanted.items():
         collector.add_calls(rank, as_sent(digests.calls_on(reports[rank], request["pages"], request["whole"])))
@@ -165,6 +165,12 @@ def test_uneven_sizes_that_do_not_fit_are_found_by_their_balance(behind):
     calls = [[uneven(rank, 30, turn, (rank, turn) == (25, 3)) for turn in range(6)] for rank in range(30)]
     error = diagnose(*(report(own[: 6 - behind * (rank == 9)]) for rank, own in enumerate(calls)))
     assert error.ranks == [20, 25] and "first differ at collective 3" in str(error)
+
+
+def test_uneven_sizes_are_compared_where_the_gpus_hang_though_many_calls_were_enqueued_since():
+    calls = [[uneven(rank, 128, 0)] * 1500 for rank in range(128)]
+    calls[5][600] = uneven(5, 128, 0, surplus=1)
+    assert collect(list(map(report, calls)), finished=600)[0].ranks == [5, 20]
 
 
 def test_digests_give_the_diagnosis_of_whole_records_for_ranks_that_have_run_ahead_unevenly():

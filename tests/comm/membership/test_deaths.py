@@ -1,5 +1,6 @@
 """Recovery after any ranks have died, before it or during it."""
 
+import ctypes
 import os
 import signal
 import time
@@ -96,6 +97,34 @@ def test_rank_that_stops_once_it_has_been_chosen_is_left_out_after_the_timeout()
         second.do(signal_at, "once it has been chosen", signal.SIGSTOP)
         second.begin("recover")
         assert first.do("recover", 1) == (1, [0], [first.pid])
+
+
+def hold_the_gil_and_recover(hand):
+    time.sleep(1)
+    ctypes.PyDLL(None).sleep(5)
+    return hand.recover()
+
+
+@pytest.mark.parametrize("busy", [0, 2])
+def test_rank_that_holds_the_gil_before_it_recovers_is_waited_for(busy):
+    with Crew() as crew:
+        ranks = crew.job(3)
+        for rank, worker in enumerate(ranks):
+            worker.begin(hold_the_gil_and_recover if rank == busy else "recover")
+        assert results(ranks) == [(1, [0, 1, 2], pids(ranks))] * 3
+
+
+def close_the_old_one_during_the_start(hand):
+    old, real = hand.comm, ControlClient.meet
+    with mock.patch.object(ControlClient, "meet", lambda *arguments: old.close() or real(*arguments)):
+        hand.recover()
+    return hand.recover()
+
+
+def test_closing_the_old_communicator_once_more_does_not_end_its_recovery():
+    with Crew() as crew:
+        ranks = crew.job(2)
+        assert all_do(ranks, close_the_old_one_during_the_start) == [(2, [0, 1], pids(ranks))] * 2
 
 
 def count_callbacks(hand, address, rank):

@@ -8,8 +8,10 @@ from unittest import mock
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite import timing
 from pynccl_lite.cluster.rendezvous import router
-from pynccl_lite.comm import compatibility
+from pynccl_lite.comm import bootstrap, compatibility, recovery
+from pynccl_lite.comm.membership import newcomer
 
 from ...crew import Crew, all_do, pids, results
 from ...jobs import ON_EACH_DEVICE, fresh
@@ -105,6 +107,73 @@ def test_newcomer_that_dies_while_it_joins_is_followed_by_the_next(moment, call)
         order = pids([*ranks, good] if call == "grow" else [good, *ranks])
         previous = [0, 1, None] if call == "grow" else [None, 1]
         assert [good.do("join", address), *results(ranks)] == [(1, previous, order)] * len(order)
+
+
+def stick(hand, where):
+    """As when CUDA does not start. Its control thread goes on answering."""
+    owner, name = (recovery, "_take_device") if where == "before its coordinator" else (bootstrap, "_engine")
+    mock.patch.object(owner, name, lambda *_: time.sleep(1000)).start()
+
+
+def shorten_the_meeting(hand):
+    timing.MEET_WAIT = 1.5
+
+
+@pytest.mark.parametrize("how", ["stopped", "before its coordinator", "before it says hello"])
+def test_newcomer_that_sticks_in_the_place_of_rank_0_is_passed_over(how):
+    with Crew() as crew:
+        dead, survivor = crew.job(2)
+        address, stuck, good = dead.do("address"), crew.hire(), crew.hire()
+        survivor.do(shorten_the_meeting)
+        stuck.do(signal_at, "before it says hello", signal.SIGSTOP) if how == "stopped" else stuck.do(stick, how)
+        stuck.begin("join", address)
+        dead.kill()
+        survivor.begin("recover", replace=True)
+        time.sleep(1)
+        assert good.do("join", address) == survivor.result() == (1, [None, 1], [good.pid, survivor.pid])
+
+
+def test_spares_reach_a_leader_that_is_not_at_their_address():
+    with Crew() as crew:
+        ranks = crew.job(9)
+        address, spares = ranks[0].do("address"), [crew.hire() for _ in range(4)]
+        for worker in ranks[:4]:
+            worker.stop()
+        for spare in spares:
+            spare.begin("join", address)
+        outcomes = all_do(ranks[4:], "recover", replace=True, quorum=True) + results(spares)
+        assert {tuple(previous) for _, previous, _ in outcomes} == {(None, None, None, None, 4, 5, 6, 7, 8)}
+
+
+def take_the_port(hand, port):
+    real, ports = newcomer.listen, iter([port, 0])
+    mock.patch.object(newcomer, "listen", lambda address, who: real(address._replace(port=next(ports)), who)).start()
+
+
+def test_newcomer_that_gets_a_dead_ranks_port_is_not_taken_for_it():
+    with Crew() as crew:
+        dead, survivor = crew.job(2)
+        address, spare = dead.do("address"), crew.hire()
+        dead.kill()
+        spare.do(take_the_port, int(address.split(",")[0].split(":")[1]))
+        spare.begin("join", address)
+        time.sleep(0.5)
+        assert survivor.do("recover", replace=True) == spare.result() == (1, [None, 1], [spare.pid, survivor.pid])
+
+
+def wait_for_a_late_rank(hand):
+    pytest.raises(pl.CollectiveTimeoutError, hand.comm.barrier, timeout=0.5)
+    return hand.recover(5)
+
+
+def test_late_rank_is_left_out_after_a_grow_that_came_to_nothing():
+    with Crew() as crew:
+        ranks = crew.job(3)
+        doomed = crew.hire()
+        doomed.do(signal_at, "before it says hello", signal.SIGKILL)
+        doomed.begin("join", ranks[0].do("address"))
+        assert {type(error) for error in all_do(ranks, "grow", 1, 2)} == {pl.CollectiveTimeoutError}
+        assert all_do(ranks[:2], wait_for_a_late_rank) == [(1, [0, 1], pids(ranks[:2]))] * 2
 
 
 def pretend(hand, difference):
