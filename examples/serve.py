@@ -87,9 +87,11 @@ def main():
     requests = Requests(arguments.port, whole_model.config.vocab_size) if comm.rank == 0 else None
     while True:
         try:
+            if comm.failure:
+                comm = comm.recover(replace=True)
             serve(comm, whole_model, requests)
-        except (pl.PeerLostError, pl.CollectiveTimeoutError):
-            comm = comm.recover(replace=True)
+        except (pl.PeerLostError, pl.CollectiveTimeoutError) as error:
+            print(f"lost ranks {error.ranks}; one that is only frozen is started again once you kill it")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def reserve(count: int, purpose: str) -> None:
     if in_use + count > hard:
         raise Error(
             f"{purpose}: too many open files. This process has {in_use} and needs {count} more, but its hard limit is "
-            f"{hard}. Close communicators that are no longer used, or raise `ulimit -Hn`."
+            f"{hard}. Keep fewer communicators open, or raise `ulimit -Hn`."
         )
     if in_use + count + _SPARE > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * (in_use + count + _SPARE), hard), hard))

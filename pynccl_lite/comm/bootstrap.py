@@ -241,13 +241,14 @@ def describe_process(options: Options, on_host: bool) -> RankInfo:
 
 def _about_job(options: Options, info: RankInfo) -> Message:
     share_gpu = "gpu" in info and share_gpu_in_force()
-    return {"check": options.check, "nvtx": options.nvtx, "config": options.config, "share": share_gpu, "info": info}
+    shared = {name: getattr(options, name) for name in ("timeout", "check", "nvtx", "config")}
+    return shared | {"share": share_gpu, "info": info}
 
 
 def read_about_job(about: Message, own: Options) -> tuple[Options, ShareGpu, RankInfo]:
     """A newcomer's options, how the ranks share a GPU, and a description of one. Raises one of MALFORMED."""
     config = field(about["config"], dict)
-    options = checked_options(own.timeout, about["check"], own.on_failure, True, about["nvtx"], config)
+    options = checked_options(about["timeout"], about["check"], own.on_failure, True, about["nvtx"], config)
     return options, checked_share_gpu(about["share"]), field(about["info"], dict)
 
 

@@ -14,7 +14,7 @@ from ..cluster.deadline import Deadline
 from ..cluster.rendezvous import framing
 from ..cluster.rendezvous.framing import Message
 from ..cluster.sharing import shared_gpu_variables
-from ..errors import ArgumentError, ClosedError, Error, MismatchError, RankError
+from ..errors import ArgumentError, ClosedError, CollectiveTimeoutError, Error, MismatchError, RankError
 from . import bootstrap, compatibility
 from .arrays.device import HOST, choose_device, make_current, open_gpu, spell_device
 from .core import Core
@@ -28,7 +28,9 @@ from .options import Options
 
 def recover(old: Core, seconds: float, replace: bool, quorum: bool) -> Core:
     with _changing(old, "recover", takes_newcomers=replace) as member:
-        old.faults.fail_quietly(Error("it called recover()"))  # if it has not failed yet, this fails the others too
+        old.faults.fail_quietly(
+            Error("it called recover(), and has no new communicator yet")
+        )  # if it has not failed yet, this fails the others too
         old.faults.lifecycle.note_failure_delivered()
         request = Request(replace, quorum, 0, seconds, old.backend.rank, old.generation)
         # Before the new one starts, which may need its memory.
@@ -45,7 +47,9 @@ def recover(old: Core, seconds: float, replace: bool, quorum: bool) -> Core:
 def grow(old: Core, count: int, seconds: float, agree: Callable[[], None]) -> Core:
     """The old communicator lasts until the new one has started, so the job loses nothing if no newcomer comes."""
     with _changing(old, "grow", takes_newcomers=True) as member:
-        agree()
+        old.dispatcher.require_enabled("grow")
+        with old.dispatcher.claim("grow"):
+            agree()
         new = _start_next(old, member, Request(False, False, count, seconds, old.backend.rank, old.generation))
     old.shutdown.end(seconds=timing.RECOVERY_TEARDOWN_WAIT)
     return new
@@ -56,7 +60,8 @@ def _changing(old: Core, op_name: str, takes_newcomers: bool) -> Iterator[Member
     """Refuse what cannot be done. If the block ends well, the old communicator has handed on its place in the job."""
     member, lifecycle = old.member, old.faults.lifecycle
     if lifecycle.state is FORKED or (lifecycle.is_closed() and (member is None or member.is_closed())):
-        raise ClosedError(f"{op_name}: {lifecycle.why_closed()}")
+        hint = ". The end of a `with` block closes it, so recover inside that." if lifecycle.failure and member else ""
+        raise ClosedError(f"{op_name}: {lifecycle.why_closed()}{hint}")
     if member is None:
         reason = "this communicator was made from a bare id" if old.faults.options.watch else "watch=False closed it"
         raise ArgumentError(f"{op_name}: the ranks find each other over the rendezvous, and {reason}")
@@ -76,7 +81,7 @@ def _changing(old: Core, op_name: str, takes_newcomers: bool) -> Iterator[Member
 
 def _start_next(old: Core, member: Member, request: Request, free_old: Callable[[], None] | None = None) -> Core:
     """A start that fails through another rank is followed by another, which has the whole timeout again."""
-    lifecycle = old.faults.lifecycle
+    lifecycle, was_late = old.faults.lifecycle, False
     while True:
         view = member.next_view(
             request, Deadline(request.seconds, lifecycle.has_stopped if request.extra_ranks else None)
@@ -88,8 +93,11 @@ def _start_next(old: Core, member: Member, request: Request, free_old: Callable[
             new = bootstrap.from_view(member, view, old.backend.device, old.faults.options, request.seconds, free_old)
         except RankError as error:
             through_newcomers = isinstance(error, MismatchError) and None in view.previous_ranks
-            if not (through_newcomers or _is_anothers_fault(error, view.addresses.index(member.router.address))):
+            if through_newcomers or _is_anothers_fault(error, view.addresses.index(member.router.address)):
+                continue
+            if was_late or not (isinstance(error, CollectiveTimeoutError) and error.ranks):
                 raise
+            was_late = True  # it asks once more, if only to learn that it was left out
             continue
         if member.is_closed():
             new.shutdown.abort()
@@ -102,7 +110,7 @@ def _is_anothers_fault(error: RankError, rank: int) -> bool:
 
 
 def join(addresses: list[str], job: str, device: object, options: Options, rank: int | None = None) -> Core:
-    """Of the options, all but `timeout` and `on_failure` give way to the job's. `rank` is the one it would like."""
+    """Of the options, all but `on_failure` give way to the job's. `rank` is the one it would like."""
     token = framing.job_token()
     if not token:
         raise ArgumentError(f"join: {framing.TOKEN_VARIABLE} is not set, expected the token that the job has")
@@ -121,7 +129,7 @@ def join(addresses: list[str], job: str, device: object, options: Options, rank:
                 number = view.addresses.index(newcomer.router.address)
                 member = Member(newcomer.router, job, view, about_job, started=False)
                 try:
-                    core = bootstrap.from_view(member, view, _take_device(device, number), options, options.timeout)
+                    core = bootstrap.from_view(member, view, _take_device(device, number), options, deadline.seconds)
                 except RankError as error:
                     if not _is_anothers_fault(error, number):
                         raise

@@ -147,7 +147,7 @@ def join(
     Args:
         address: The `address` of one of the job's communicators.
         device: As for `connect`, but None is the CPU if the job is there.
-        timeout: Seconds to wait for the job, and then as for `init`.
+        timeout: Seconds to wait to be taken in. Calls then have the job's timeout.
         on_failure: As for `init`.
 
     Returns:

@@ -9,7 +9,7 @@ from ...cluster.deadline import Deadline
 from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
 from .pings import Pings
 from .protocol import Request
-from .view import View, require_right_to_go_on
+from .view import View
 from .views import Views
 
 
@@ -52,12 +52,13 @@ class Round:
             return None
         _require_same_call(leading, started)
         if wish.extra_ranks and (lost := started.ranks_of(members - requests.keys())):
-            raise PeerLostError(f"grow: {name_ranks(lost)} did not take part, so call recover() first", lost)
+            raise PeerLostError(f"grow: {name_ranks(lost)} left before it was done, so call recover() first", lost)
         try:
-            require_right_to_go_on(views.that_count(), self._leader, requests, gone, wish.quorum)
+            views.require_right_to_go_on(self._leader, requests, gone, wish.quorum)
         except PeerLostError:
             if not self._grace.passed:  # ranks that were left out before may yet turn out to have exited
                 return None
+            views.were_silent |= absent
             raise
 
         slots = [address if address in requests else None for address in started.addresses] + [None] * wish.extra_ranks
@@ -95,9 +96,7 @@ class Round:
         gaps = [rank for rank, address in enumerate(slots) if address is None]
         if len(ready) < len(gaps):
             if self._is_out_of_time() and (len(newcomers) < len(gaps) or any(map(self.pings.is_slow, newcomers))):
-                text = (
-                    f"{wish.op_name}: {len(ready)} of the {len(gaps)} newcomers for {name_ranks(gaps)} joined in time"
-                )
+                text = f"{wish.op_name}: too few newcomers joined in time for {name_ranks(gaps)}: {len(ready)} came"
                 raise CollectiveTimeoutError(text, gaps)
             return False
         for address in list(ready):

@@ -18,7 +18,7 @@ from . import protocol
 from .leader import Round
 from .pings import Pings
 from .protocol import Kind, Request
-from .view import View, contacts_among, require_right_to_go_on, silent_leader_error
+from .view import View, contacts_among, silent_leader_error
 from .views import Views
 
 _SPARE_CANDIDATES = 16  # that are pinged beside a leader that is slow, since a whole machine may be cut off
@@ -95,8 +95,7 @@ class Member:
                     raise self._answer
                 view, gone = self._answer
                 # The leader may not have heard of every view that this rank has.
-                leader, going_on = self._leader or "", set(view.addresses)
-                require_right_to_go_on(self._views.that_count(), leader, going_on, set(gone), request.quorum)
+                self._views.require_right_to_go_on(self._leader or "", set(view.addresses), set(gone), request.quorum)
                 return view
             finally:
                 self._withdraw()
@@ -123,6 +122,7 @@ class Member:
                 if quorum and pings.is_slow(candidate):
                     pings.ping(addresses[rank : rank + _SPARE_CANDIDATES])
                 return candidate
+            self._views.were_silent.add(candidate)
             if not quorum:
                 raise silent_leader_error(rank)
         return self.router.address

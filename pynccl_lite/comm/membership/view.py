@@ -29,31 +29,41 @@ def contacts_among(addresses: list[str]) -> list[str]:
 
 
 def require_right_to_go_on(
-    views: Iterable[View], leader: str, going_on: Collection[str], gone: Collection[str], quorum: bool
+    views: Iterable[View],
+    leader: str,
+    going_on: Collection[str],
+    gone: Collection[str],
+    quorum: bool,
+    were_silent: Collection[str] = (),
 ) -> None:
-    """Raise a PeerLostError unless no other side can have this right too. `gone` are known to have exited or closed.
+    """Raise a PeerLostError unless no other side can have this right too, in every view that may have started.
 
-    It must hold in every view that may have started: the last one known to, and all those chosen since.
+    `gone` are known to have exited or closed. One that `were_silent` before may have gone on with others meanwhile, so
+    it counts as absent for as long as any other is.
     """
     for view in views:
-        voters = [address for address in view.addresses if address not in gone]
+        voters = [address for address in view.addresses if address not in gone or address in were_silent]
         absent = {address for address in voters if address not in going_on}
-        if not absent:
+        ranks = view.ranks_of(absent.difference(gone))
+        if not ranks:
             continue
-        if not quorum and voters[0] in absent and voters[0] != leader:
-            raise silent_leader_error(view.addresses.index(voters[0]))
         if quorum and 2 * len(absent) + (voters[0] in absent) > len(voters):
-            ranks = view.ranks_of(absent)
             raise PeerLostError(
                 f"recover: there is no quorum without {name_ranks(ranks)}, not known to have exited. Going on takes "
-                f"more than half of the {len(voters)} ranks that are left, or half with the lowest of them.",
+                f"more than half of the {len(voters)} ranks that count, or half with the lowest of them.",
                 ranks,
             )
+        if not quorum and voters[0] in absent and voters[0] != leader:
+            first = view.addresses.index(voters[0])
+            if voters[0] not in gone:
+                raise silent_leader_error(first)
+            text = f"recover: rank {first} was silent before it exited, and may have gone on with {name_ranks(ranks)}"
+            raise PeerLostError(f"{text}, so this side waits until each of those answers or has exited", ranks)
 
 
 def silent_leader_error(rank: int) -> PeerLostError:
     return PeerLostError(
         f"recover: rank {rank} does not answer, and is not known to have exited, so recovery cannot be had: it may be "
-        "going on with others. End its process and try again, or use quorum=True on all ranks.",
+        "going on with others. Try again once it answers or has exited, or use quorum=True on all ranks.",
         [rank],
     )

@@ -1,6 +1,8 @@
 """What one process knows of its job's communicators."""
 
-from .view import View
+from collections.abc import Collection
+
+from .view import View, require_right_to_go_on
 
 _NO_VIEW = View("", -1, -1, [], [])
 
@@ -17,6 +19,7 @@ class Views:
         self.chosen = [] if started else [view]
         self.void: set[str] = set()  # the names of those that can start nowhere, since some rank never connected
         self.newest_start = self.started.epoch, self.started.name  # on any rank, with or without this one
+        self.were_silent: set[str] = set()  # ranks that did not answer during a recovery since that start
         self.known = set(view.addresses)  # those in any of these views
         self.in_latest = set(view.addresses)
         self._own_address = own_address
@@ -27,6 +30,11 @@ class Views:
 
     def that_count(self) -> list[View]:
         return [self.started, *(view for view in self.chosen if view.name not in self.void)]
+
+    def require_right_to_go_on(
+        self, leader: str, going_on: Collection[str], gone: Collection[str], quorum: bool
+    ) -> None:
+        require_right_to_go_on(self.that_count(), leader, going_on, gone, quorum, self.were_silent)
 
     def greatest_epoch(self) -> int:
         return max(view.epoch for view in (self.started, *self.chosen))
@@ -58,6 +66,7 @@ class Views:
             return False
         self.started, self.chosen = view, [later for later in self.chosen if later.epoch > epoch]
         self.void.clear()
+        self.were_silent.clear()
         self.in_latest = set(self.latest.addresses)
         self.known = {address for each in (view, *self.chosen) for address in each.addresses}
         return True

@@ -47,7 +47,7 @@ def test_job_of_one_grows_and_newcomers_take_its_options(device):
         generation, previous, order = first.do("grow", 2)
         assert (generation, previous, order[0], sorted(order[1:])) == (1, [0, None, None], first.pid, pids(newcomers))
         assert results(newcomers) == [(generation, previous, order)] * 2
-        assert newcomers[0].do(options_in_force) == (True, {"maxCTAs": 2}, 50)
+        assert newcomers[0].do(options_in_force) == (True, {"maxCTAs": 2}, 60)
 
 
 def test_spare_follows_the_job_when_all_ranks_at_its_address_have_gone():
@@ -74,7 +74,7 @@ def test_job_loses_nothing_when_no_newcomer_comes():
         assert all_do(ranks, "check") == [(0, [0, 1, 2], pids(ranks))] * 3
         ranks.pop(1).kill()
         for error in all_do(ranks, "recover", 0.1, replace=True):
-            assert (error.ranks, str(error)) == ([1], "recover: 0 of the 1 newcomers for rank 1 joined in time")
+            assert (error.ranks, str(error)) == ([1], "recover: too few newcomers joined in time for rank 1: 0 came")
         assert all_do(ranks, "recover") == [(1, [0, 2], pids(ranks))] * 2
 
 

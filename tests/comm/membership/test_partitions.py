@@ -1,6 +1,7 @@
 """Two sides that cannot reach each other never both go on. A stopped rank looks like one that is cut off."""
 
 import itertools
+import os
 import time
 from contextlib import ExitStack, closing
 
@@ -76,6 +77,26 @@ def test_no_rank_takes_over_from_a_stopped_successor_until_that_has_exited():
         assert_refused(ranks[2].do("recover"), [1], "rank 1 does not answer")
         ranks[1].kill()
         assert ranks[2].do("recover") == (1, [2], [ranks[2].pid])
+
+
+@pytest.mark.parametrize("quorum", [False, True])
+def test_exit_of_a_rank_0_that_was_silent_gives_no_right_while_those_that_went_on_with_it_are(cut_job, quorum):
+    ranks, (proxy,) = cut_job(3, [1])
+    outcomes = all_do(ranks, recover_without_reaching_rank_2, pids(ranks)[1], ranks[0].do("address"), quorum=quorum)
+    assert outcomes[0] == outcomes[2] == (1, [0, 2], pids(ranks[::2]))
+    assert type(outcomes[1]) is pl.PeerLostError
+    ranks[0].kill()
+    proxy.close()
+    assert ranks[2].do("recover", quorum=quorum) == (2, [1], [ranks[2].pid])
+    assert_refused(ranks[1].do("recover", quorum=quorum), [2], "no quorum" if quorum else "silent before it exited")
+
+
+def recover_without_reaching_rank_2(hand, cut_off, address, **options):
+    if os.getpid() == cut_off:
+        router, rank_2 = hand.comm._core.member.router, address.partition("/")[0].split(",")[2]
+        send = router.send
+        router.send = lambda peers, message: send([peer for peer in peers if peer != rank_2], message)
+    return hand.recover(**options)
 
 
 def test_rank_that_was_stopped_during_a_takeover_does_not_go_on_alone_later():
