@@ -138,7 +138,7 @@ def measure(world_size, fault, busy=True):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[64, 1024, 16384])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[64, 1024, 4096, 16384])
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--idle", action="store_true", help="let rank 0's program sleep")
