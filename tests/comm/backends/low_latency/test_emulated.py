@@ -300,7 +300,8 @@ def test_what_one_rank_lacks_is_raised_on_all(fake):
 
     with emulated_ranks(fake, 2) as on_all:
         with mock.patch.object(build, "all_reduce_module", only_on_rank_0):
-            assert set(map(str, errors_of(on_all, ENABLE))) == {"enable_low_latency: on rank 1, NVRTC was not found"}
+            text = "enable_low_latency: on rank 1, NVRTC was not found"
+            assert list(map(str, errors_of(on_all, ENABLE))) == [f"{text}\nthis error is due to rank 1", text]
         differing = errors_of(on_all, lambda comm: ENABLE(comm, 8 + comm.rank), pl.MismatchError)
         assert "rank 1 has max_bytes=9, but rank 0 has max_bytes=8" in str(differing[0])
         with mock.patch.object(on_all.comms[1]._core.dispatcher.windows, "registered_names", lambda: ["one more"]):
