@@ -20,7 +20,7 @@ from ...cuda import PER_THREAD_STREAM, Gpu
 from ...errors import CollectiveTimeoutError, Error
 from . import markers
 from .activity import Span
-from .flight_recorder import OpInfo, Turns
+from .flight_recorder import Entry, OpInfo, Turns
 from .handler import FaultHandler
 
 RecordEvent = Callable[[], int]  # records an event on a stream, and returns CUDA's result
@@ -118,13 +118,24 @@ class Watchdog:
         finally:
             self._in_own_capture = False
 
-    def end_all_spans(self) -> None:
-        """All calls are known to have finished, and their streams may now be destroyed."""
+    @contextmanager
+    def waiting_for_all_calls(self) -> Iterator[None]:
+        """If the block ends well, all calls before it have finished, and their streams may be destroyed.
+
+        Should another thread have made one meanwhile, that must keep its clock, so the spans are left to the next look.
+        """
+        last_call, was_launching = self._last_call(), self._activity.launching
+        yield
         with self._look_lock:
             self.joinable.clear()
-            self._note_earlier_calls()
-            for span in list(self._spans):
-                self._end(span)
+            spans = list(self._spans)
+            if not (was_launching or self._activity.launching) and self._last_call() is last_call:
+                self._note_earlier_calls()
+                for span in spans:
+                    self._end(span)
+
+    def _last_call(self) -> Entry | None:
+        return self._entries[-1] if self._entries else None
 
     def _note_earlier_calls(self) -> None:
         made = self._recorder.made()
@@ -140,7 +151,10 @@ class Watchdog:
             self._look_lock.release()
 
     def free(self) -> None:
-        self.end_all_spans()
+        with self._look_lock:
+            self.joinable.clear()
+            for span in list(self._spans):
+                self._end(span)
         self._activity.replays.clear()
         with self._gpu.entered():
             while self._spare_events:

@@ -6,7 +6,7 @@ If that fails they ask again.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from ... import timing
@@ -135,7 +135,7 @@ class Member:
             margin = 2 * timing.RECOVERY_GRACE + timing.diagnosis_wait(len(started.addresses))
             self._leader_deadline = Deadline(deadline.remaining() + margin)
             request = request._replace(seconds=deadline.remaining(), epoch=self._views.greatest_epoch())
-            self._send([leader], Kind.REQUEST, request=request)
+            self._send([leader], Kind.REQUEST, request=request, silent=list(self._views.were_silent))
             self._welcome(self._newcomers)
         elif self._leader_deadline.passed:
             ranks = started.ranks_of([leader])
@@ -173,6 +173,8 @@ class Member:
         epoch, name = message.get("started", (-1, ""))
         if self._note_started(field(epoch, int), field(name, str)) and self._answer is None:
             self._withdraw()  # the ranks are now in another order
+        if name == self._views.started.name:
+            self._views.were_silent.update(list_of(message.get("silent", []), str))
         self._views.void.update(list_of(message.get("void", []), str))
         for pings in self._all_pings():
             pings.note_answer(peer)
@@ -185,6 +187,8 @@ class Member:
                 self._round.remove(peer)
             case Kind.VIEW:
                 view, gone = protocol.parse_view(message["view"]), list_of(message["gone"], str)
+                # The leader may die before it has told them.
+                self._send(self._newcomers.keys() & view.addresses, Kind.VIEW, view=view, gone=gone)
                 if self._note_chosen(view) and peer == self._leader and self.router.address in view.addresses:
                     self._answer = view, gone
             case Kind.REFUSAL if peer == self._leader:
@@ -207,9 +211,8 @@ class Member:
         return True
 
     def _welcome(self, newcomers: Collection[str]) -> None:
-        if newcomers:
-            addresses = self._views.started.addresses or self._views.latest.addresses
-            self._send(newcomers, Kind.WELCOME, job=self.about_job, addresses=addresses, leader=self._leader)
+        addresses = self._views.started.addresses or self._views.latest.addresses
+        self._send(newcomers, Kind.WELCOME, job=self.about_job, addresses=addresses, leader=self._leader)
 
     # Leading, on the router's thread
 
@@ -242,7 +245,8 @@ class Member:
         try:
             view = current.decide(self._views, self._gone, blamed, self._newcomers)
         except RankError as error:
-            self._send(current.requests, Kind.REFUSAL, error=type(error).__name__, text=str(error), ranks=error.ranks)
+            refusal = {"error": type(error).__name__, "text": str(error), "ranks": error.ranks}
+            self._send(current.requests, Kind.REFUSAL, **refusal, silent=list(self._views.were_silent))
             return True
         if view is None:
             return False
@@ -260,5 +264,7 @@ class Member:
     def _send_ping(self, peers: list[str]) -> None:
         self._send(peers, Kind.PING)
 
-    def _send(self, peers: Iterable[str], kind: str, /, **fields: object) -> None:
-        self._subscription.send(peers, kind, started=self._views.newest_start, void=list(self._views.void), **fields)
+    def _send(self, peers: Collection[str], kind: str, /, **fields: object) -> None:
+        if peers:
+            common = {"started": self._views.newest_start, "void": list(self._views.void)}
+            self._subscription.send(peers, kind, **common, **fields)

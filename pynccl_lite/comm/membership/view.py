@@ -58,7 +58,7 @@ def require_right_to_go_on(
             if voters[0] not in gone:
                 raise silent_leader_error(first)
             text = f"recover: rank {first} was silent before it exited, and may have gone on with {name_ranks(ranks)}"
-            raise PeerLostError(f"{text}, so this side waits until each of those answers or has exited", ranks)
+            raise PeerLostError(f"{text}, so this side waits until each of those calls recover() or has exited", ranks)
 
 
 def silent_leader_error(rank: int) -> PeerLostError:

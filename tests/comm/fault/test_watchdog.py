@@ -300,3 +300,24 @@ def test_bare_id_refuses_what_needs_a_rendezvous(fake):
     pytest.raises(pl.ArgumentError, comm.recover).match("bare id")
     comm.all_reduce(Array(OUT, (4,)))
     assert names(fake.calls()) == ["AllReduce"]
+
+
+def test_call_keeps_its_clock_when_another_threads_synchronize_ends_just_after_it(fake):
+    comm, x = fake.comm(timeout=0.5), Array(0x7000_0000, (4,))
+    for _ in range(2):
+        comm.all_reduce(x)
+    backend = comm._core.backend
+
+    def make_a_call_that_sticks():
+        if threading.current_thread() is waiter:
+            fake.set(FAKE_STUCK_AFTER=fake.records() + 1)
+            comm.all_reduce(x)
+
+    waiter = threading.Thread(target=comm.synchronize)
+    with mock.patch.object(backend, "_poll_own_kernels", make_a_call_that_sticks):
+        waiter.start()
+        waiter.join()
+    try:
+        until(lambda: isinstance(comm.failure, pl.CollectiveTimeoutError))
+    finally:
+        fake.set(FAKE_STUCK_AFTER=10**9)

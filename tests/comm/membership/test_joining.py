@@ -145,6 +145,33 @@ def test_spares_reach_a_leader_that_is_not_at_their_address():
         assert {tuple(previous) for _, previous, _ in outcomes} == {(None, None, None, None, 4, 5, 6, 7, 8)}
 
 
+def die_before_telling_newcomers(hand):
+    core = hand.comm._core
+    send = core.member.router.send
+
+    def send_to_ranks_alone(peers, message):
+        if message["say"] != "view":
+            return send(peers, message)
+        send(core.view.addresses[1:2], message)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    core.member.router.send = send_to_ranks_alone
+
+
+def test_newcomer_is_not_stranded_by_a_leader_that_dies_as_it_decides():
+    with Crew() as crew:
+        leader, survivor, dead = crew.job(3)
+        address = leader.do("address")
+        dead.kill()
+        leader.do(die_before_telling_newcomers)
+        first = crew.hire().begin("join", address)
+        leader.begin("recover", replace=True)
+        survivor.begin("recover", 20, replace=True)
+        leader.process.join(30)
+        second = crew.hire().begin("join", address)
+        assert {tuple(outcome[1]) for outcome in results([survivor, first, second])} == {(None, 1, None)}
+
+
 def take_the_port(hand, port):
     real, ports = newcomer.listen, iter([port, 0])
     mock.patch.object(newcomer, "listen", lambda address, who: real(address._replace(port=next(ports)), who)).start()

@@ -1,13 +1,13 @@
 """Two sides that cannot reach each other never both go on. A stopped rank looks like one that is cut off."""
 
 import itertools
-import os
 import time
 from contextlib import ExitStack, closing
 
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.cluster.rendezvous.router import Router
 from pynccl_lite.comm.membership.view import View, require_right_to_go_on
 
 from ...crew import Crew, Proxy, all_do, pids, results
@@ -82,7 +82,8 @@ def test_no_rank_takes_over_from_a_stopped_successor_until_that_has_exited():
 @pytest.mark.parametrize("quorum", [False, True])
 def test_exit_of_a_rank_0_that_was_silent_gives_no_right_while_those_that_went_on_with_it_are(cut_job, quorum):
     ranks, (proxy,) = cut_job(3, [1])
-    outcomes = all_do(ranks, recover_without_reaching_rank_2, pids(ranks)[1], ranks[0].do("address"), quorum=quorum)
+    ranks[1].do(cannot_reach, [2])
+    outcomes = all_do(ranks, "recover", quorum=quorum)
     assert outcomes[0] == outcomes[2] == (1, [0, 2], pids(ranks[::2]))
     assert type(outcomes[1]) is pl.PeerLostError
     ranks[0].kill()
@@ -91,12 +92,35 @@ def test_exit_of_a_rank_0_that_was_silent_gives_no_right_while_those_that_went_o
     assert_refused(ranks[1].do("recover", quorum=quorum), [2], "no quorum" if quorum else "silent before it exited")
 
 
-def recover_without_reaching_rank_2(hand, cut_off, address, **options):
-    if os.getpid() == cut_off:
-        router, rank_2 = hand.comm._core.member.router, address.partition("/")[0].split(",")[2]
-        send = router.send
-        router.send = lambda peers, message: send([peer for peer in peers if peer != rank_2], message)
-    return hand.recover(**options)
+def cannot_reach(hand, ranks):
+    """For channels that pass through no proxy."""
+    core = hand.comm._core
+    router, lost = core.member.router, [core.view.addresses[rank] for rank in ranks]
+    router.send = lambda peers, message: Router.send(router, [peer for peer in peers if peer not in lost], message)
+
+
+def test_all_ranks_of_a_side_that_was_refused_remember_who_was_silent():
+    with Crew() as crew:
+        ranks = crew.job(5)
+        all_do(ranks[:2], cannot_reach, [2, 3, 4])
+        all_do(ranks[2:], cannot_reach, [0, 1])
+        outcomes = all_do(ranks, "recover", quorum=True)
+        assert outcomes[4] == (1, [2, 3, 4], pids(ranks[2:]))
+        for rank in (0, 2, 3):
+            ranks[rank].kill()
+        ranks[1].do(cannot_reach, [4])
+        assert_refused(ranks[1].do("recover", quorum=True), [4], "no quorum")
+
+
+def test_leader_hears_who_was_silent_to_another_rank():
+    with Crew() as crew:
+        ranks = crew.job(4)
+        ranks[0].stop()
+        ranks[3].stop()
+        assert_refused(ranks[2].do("recover"), [0], "does not answer")
+        ranks[0].kill()
+        for error in all_do(ranks[1:3], "recover"):
+            assert_refused(error, [3], "rank 0 was silent before it exited")
 
 
 def test_rank_that_was_stopped_during_a_takeover_does_not_go_on_alone_later():

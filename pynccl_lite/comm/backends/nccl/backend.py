@@ -291,6 +291,10 @@ class NcclBackend(Backend):
         return self._staging[-1][1]
 
     def _wait_for_streams(self, deadline: Deadline) -> None:
+        with self.watchdog.waiting_for_all_calls() if self.watchdog else nullcontext():
+            self._poll_streams(deadline)
+
+    def _poll_streams(self, deadline: Deadline) -> None:
         """Poll, since a wait inside CUDA would heed neither the deadline, nor NCCL's errors, nor Ctrl-C."""
         self.streams.keep(self.streams.own.ptr, None)
         self.streams.sweep()
@@ -305,8 +309,6 @@ class NcclBackend(Backend):
                 time.sleep(min(waited / 200, 0.005))
         self.handle.poll_async_error()  # a stopped kernel finishes like any other
         self._poll_own_kernels()
-        if self.watchdog:
-            self.watchdog.end_all_spans()
 
     def _own_kernel_has_failed(self) -> bool:
         # One that fails while they are being tested leaves the communicator as it was.
