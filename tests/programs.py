@@ -1,6 +1,8 @@
 """Running whole programs, under a timeout."""
 
+import errno
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -37,8 +39,16 @@ def script(folder, text):
 
 
 def free_port(host="127.0.0.1"):
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, one of which any rank's control port could take before it is used."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    while True:
+        port = 10_000 + secrets.randbelow(6000)
+        try:
+            socket.create_server((host, port), family=family).close()
+            return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 def torchrun(ranks, *arguments, restarts=0, **options):
