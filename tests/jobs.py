@@ -29,10 +29,16 @@ def short_timeout(device):
     return 1 if device == "cpu" else 4
 
 
+@contextmanager
 def patient_start():
     """A block in which ranks have JOB_SECONDS to meet and connect, however short their communicator's timeout."""
-    real = bootstrap.from_rendezvous
-    return mock.patch.object(bootstrap, "from_rendezvous", lambda *arguments: real(*arguments[:-1], JOB_SECONDS))
+    first, later = bootstrap.from_rendezvous, bootstrap.from_view
+    with mock.patch.multiple(
+        bootstrap,
+        from_rendezvous=lambda *arguments: first(*arguments[:-1], JOB_SECONDS),
+        from_view=lambda *arguments: later(*arguments[:4], JOB_SECONDS, *arguments[5:]),
+    ):
+        yield
 
 
 def patient(comm):
