@@ -28,9 +28,8 @@ from .options import Options
 
 def recover(old: Core, seconds: float, replace: bool, quorum: bool) -> Core:
     with _changing(old, "recover", takes_newcomers=replace) as member:
-        old.faults.fail_quietly(
-            Error("it called recover(), and has no new communicator yet")
-        )  # if it has not failed yet, this fails the others too
+        # If it has not failed yet, this fails it on the other ranks too.
+        old.faults.fail_quietly(Error("it called recover(), and has no new communicator yet"))
         old.faults.lifecycle.note_failure_delivered()
         request = Request(replace, quorum, 0, seconds, old.backend.rank, old.generation)
         # Before the new one starts, which may need its memory.
@@ -117,7 +116,7 @@ def join(addresses: list[str], job: str, device: object, options: Options, rank:
     with clock.running():
         deadline = Deadline(options.timeout)
         while True:
-            # Each try is a new process to the others, who so learn at once that the last one is over.
+            # Each try opens a new control port. Closing the last one tells the ranks at once not to wait for it.
             newcomer = Newcomer(addresses, job, token)
             with ExitStack() as on_error:
                 on_error.callback(newcomer.close)

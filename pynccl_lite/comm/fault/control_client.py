@@ -54,7 +54,7 @@ class ControlClient:
         self._inbox: dict[str, Message] = {}  # the last message of each kind
         self._inbox_changed = threading.Condition()
         self._coordinator_is_lost = False
-        self._disconnected = threading.Event()  # the same, once that has had its effect
+        self._disconnected = threading.Event()  # set after any failure that the loss causes is recorded
         self._call_later = router.call_later
         self._coordinator = Coordinator(router, name, addresses) if self._rank == 0 else None
         coordinators_topic, topic = protocol.topics(name)

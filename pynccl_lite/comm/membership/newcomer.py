@@ -29,7 +29,7 @@ class Newcomer:
 
     def __init__(self, addresses: Sequence[str], job: str, token: bytes) -> None:
         self.addresses = list(addresses)  # of the job's ranks, as far as they are known
-        self._epoch = -2  # of the view that those are from
+        self._epoch = -2  # of the view that those are from; below that of any rank's WELCOME
         self._about_job: Message | None = None
         self._view: View | None = None
         self._join: Message | None = None  # the fields of its JOIN, once it is ready

@@ -20,8 +20,8 @@ class Views:
         self.void: set[str] = set()  # the names of those that can start nowhere, since some rank never connected
         self.newest_start = self.started.epoch, self.started.name  # on any rank, with or without this one
         self.were_silent: set[str] = set()  # ranks that did not answer during a recovery since that start
-        self.known = set(view.addresses)  # those in any of these views
-        self.in_latest = set(view.addresses)
+        self.known = set(view.addresses)  # the addresses in any of these views
+        self.in_latest = set(view.addresses)  # those of `latest`, as a set: the leader looks up each request there
         self._own_address = own_address
 
     @property
