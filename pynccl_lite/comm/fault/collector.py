@@ -18,9 +18,8 @@ class Collector:
         self.failure = failure
         self.reports: dict[int, RankReport] = {}
         self._world_size = world_size
-        self._versions: dict[str, dict[int, list[int]]] = defaultdict(
-            dict
-        )  # by page and digest: the ranks that have it
+        # By page and digest: the ranks that have it.
+        self._versions: dict[str, dict[int, list[int]]] = defaultdict(dict)
         self._balances: dict[Position, int] = defaultdict(int)  # summed over the ranks
         self._balanced_by: dict[Position, list[int]] = defaultdict(list)
 

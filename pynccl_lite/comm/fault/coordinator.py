@@ -39,7 +39,7 @@ class Coordinator:
         self._lost: dict[int, str] = {}  # ranks that died or aborted, and how
         self._early_reports: dict[int, Any] = {}  # from before a failure, and not parsed yet
         self._collector: Collector | None = None  # from the first failure that is reported
-        self._pending: PendingAnswers | None = None  # first reports, and then calls
+        self._pending: PendingAnswers | None = None  # waits for the reports, and then for the calls
         self._silent: list[int] | None = None  # the ranks that sent no report, once the time for those is over
         self._diagnosis: Diagnosis | None = None
         self._router = router

@@ -20,7 +20,7 @@ class Kind:
     PONG = "pong"
 
     # Between a member and its leader
-    REQUEST = "request"  # request: a Request; silent: the ranks that were, during an earlier try
+    REQUEST = "request"  # request: a Request; silent: the ranks that did not answer during an earlier try
     WITHDRAW = "withdraw"
     VIEW = "view"  # view, gone. Also to newcomers that are taken in, and to ranks that are left out.
     REFUSAL = "refusal"  # error, text, ranks; silent
