@@ -98,8 +98,9 @@ def from_view(
             decision = control.meet(engine.info, engine.decide, faults.deadline(min(seconds, timing.MEET_WAIT)))
             unless_met.pop_all()
             backend = engine.connect(decision, faults, faults.deadline(seconds))
-        for warning in decision["warnings"] if None in view.previous_ranks else ():
-            log.warning("pynccl_lite: %s", warning)
+        if None in view.previous_ranks:  # without a newcomer, they have all been logged before
+            for warning in decision["warnings"]:
+                log.warning("pynccl_lite: %s", warning)
         member.note_started(view)
         faults.options = options
         if isinstance(failure := faults.lifecycle.failure, Error):  # `on_failure` would never hear of it
