@@ -37,7 +37,16 @@ if TYPE_CHECKING:
     from .diagnostics.model import check_model
     from .parallel import broadcast_weights, tensor_parallel
     from .parallel.checkpoint import export_checkpoint, load_checkpoint, save_checkpoint
-    from .parallel.sharding import capture_step, clip_grad_norm_, full_state_dict, gathered, no_sync, shard, state_bytes
+    from .parallel.sharding import (
+        capture_step,
+        clip_grad_norm_,
+        full_parameters,
+        full_state_dict,
+        gathered,
+        no_sync,
+        shard,
+        state_bytes,
+    )
     from .training.parallelize import parallelize
 
 __all__ = [
@@ -66,6 +75,7 @@ __all__ = [
     "compat",
     "connect",
     "export_checkpoint",
+    "full_parameters",
     "full_state_dict",
     "gathered",
     "init",
@@ -97,7 +107,7 @@ _HOMES = {  # of the names that are not in .comm
     "release_memory": ".diagnostics.memory",
     "tensor_parallel": ".parallel",
     **dict.fromkeys(("shard", "no_sync", "clip_grad_norm_", "capture_step"), ".parallel.sharding"),
-    **dict.fromkeys(("gathered", "full_state_dict", "state_bytes"), ".parallel.sharding"),
+    **dict.fromkeys(("gathered", "full_parameters", "full_state_dict", "state_bytes"), ".parallel.sharding"),
     **dict.fromkeys(("save_checkpoint", "load_checkpoint", "export_checkpoint"), ".parallel.checkpoint"),
 }
 

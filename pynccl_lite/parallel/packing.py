@@ -8,13 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import ArgumentError
+
 ALIGNMENT = 16  # bytes: the widest element
 
 Shape = tuple[int, ...]
 TensorSpecs = tuple[tuple[str, torch.dtype, Shape], ...]  # the name, dtype and shape of each tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
-_COPYABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128, *_INTEGERS.values()}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_COPYABLE = {*_FLOATS, torch.complex128, *_INTEGERS.values()}
 
 
 class PackedSlice(NamedTuple):
@@ -37,6 +40,18 @@ class PackedBatch(NamedTuple):
 def as_copyable(x: Tensor) -> Tensor:
     """View a tensor of a rare dtype as integers, because torch has no kernels that copy those dtypes."""
     return x if x.dtype in _COPYABLE else x.view(_INTEGERS[x.itemsize])
+
+
+def checked_cast(name: str, dtype: torch.dtype | None) -> torch.dtype | None:
+    """The argument `name`, which says what to cast weights to."""
+    if dtype not in (None, *_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2):
+        raise ArgumentError(f"{name} is {dtype!r}, expected None or a floating-point type such as torch.bfloat16")
+    return dtype
+
+
+def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """What a tensor becomes when weights are cast to `wanted`. Integers and quantized floats stay as they are."""
+    return wanted if wanted and own in _FLOATS else own
 
 
 def bytes_of(x: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class LocalState:
         self.layout = group.layout
         self.names: dict[Tensor, list[str]] = {}
         buffers = set(model.buffers())
-        for name, x in local_state_dict(model, group.op_name).items():
+        for name, x in local_state_dict(model).items():
             if not (isinstance(x, Tensor) and (x in self.layout.shard_specs or x in buffers)):
                 raise ArgumentError(f"the model's state has {name}, which is neither a parameter nor a buffer")
             if x.is_meta:

@@ -5,9 +5,18 @@ parameters into buckets, and `engine.py` has the hooks that run in each step.
 """
 
 from .captured_step import capture_step
-from .full_weights import full_state_dict, gathered
+from .full_weights import full_parameters, full_state_dict, gathered
 from .gradients import clip_grad_norm_, no_sync
 from .memory import state_bytes
 from .wrap import shard
 
-__all__ = ["capture_step", "clip_grad_norm_", "full_state_dict", "gathered", "no_sync", "shard", "state_bytes"]
+__all__ = [
+    "capture_step",
+    "clip_grad_norm_",
+    "full_parameters",
+    "full_state_dict",
+    "gathered",
+    "no_sync",
+    "shard",
+    "state_bytes",
+]

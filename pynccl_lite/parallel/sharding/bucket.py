@@ -260,3 +260,21 @@ class Bucket:
         if self._comm:
             self._comm.all_gather(flat[self.local_range], out=flat, stream=ordered_stream(self._comm))
         return flat
+
+    def gather_parameters(self, wanted: set[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
+        """Like `gather_copy`, but only the stretch that has those of `wanted` that are here. Return a view of each."""
+        in_bucket = zip(self.sharded_params, self.unsharded_view_args, strict=True)
+        view_args = {parameter: args for parameter, args in in_bucket if parameter in wanted}
+        if not view_args:
+            return {}
+        start = min(offset for _, _, offset in view_args.values())
+        stop = max(offset + math.prod(shape) for shape, _, offset in view_args.values())
+        flat = self.master.new_empty(stop - start, dtype=dtype)
+        # Where each rank's shard begins and ends in the stretch.
+        edges = [min(max(edge, start), stop) - start for edge in range(0, self.padded_numel + 1, self.shard_numel)]
+        sizes = [high - low for low, high in itertools.pairwise(edges)]
+        own = flat.split(sizes)[self._comm.rank if self._comm else 0]
+        own.copy_(self.master[max(start - self.local_range.start, 0) :][: len(own)])
+        if self._comm:
+            self._comm.all_gather(own, out=flat, sizes=sizes, stream=ordered_stream(self._comm))
+        return {x: flat.as_strided(shape, strides, offset - start) for x, (shape, strides, offset) in view_args.items()}

@@ -1,5 +1,6 @@
-"""Reaching a sharded model's full weights: `gathered` and `full_state_dict`."""
+"""Reaching a sharded model's full weights: `gathered`, `full_parameters` and `full_state_dict`."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from ...comm import Communicator
 from ...errors import ArgumentError
 from ..ops import ordered_stream
+from ..packing import cast_dtype, checked_cast
 from ..tp_shard import TPShard
 from .bucket import Bucket, make_views
 from .engine import ShardingEngine
 from .layout import ModelLayout
-from .registry import engine_of, layout_of, required_engine
+from .registry import engine_of, engines_of, layout_of, required_engine
 
 
 @contextmanager
@@ -93,16 +95,37 @@ def _refuse_backward(grad: Tensor) -> NoReturn:
     raise ArgumentError("backward cannot go through a forward pass that was inside gathered()")
 
 
-def local_state_dict(model: nn.Module, op_name: str) -> dict[str, Any]:
+def local_state_dict(module: nn.Module) -> dict[str, Any]:
     """`state_dict(keep_vars=True)`, with this rank's shards. On a sharded model the plain call would raise."""
-    engine = engine_of(model, op_name)
-    if engine is None:
-        return model.state_dict(keep_vars=True)
-    engine.allows_sharded_state_dict = True
+    engines = engines_of(module.parameters())
+    for engine in engines:
+        engine.allows_sharded_state_dict = True
     try:
-        return model.state_dict(keep_vars=True)
+        return module.state_dict(keep_vars=True)
     finally:
-        engine.allows_sharded_state_dict = False
+        for engine in engines:
+            engine.allows_sharded_state_dict = False
+
+
+def full_parameters(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yield what `named_parameters()` would in one process, gathering one unit at a time. Every rank iterates it all.
+
+    Args:
+        model: A model that is sharded, tensor-parallel, both or neither.
+        dtype: What to cast floating-point parameters to. None keeps the precision that the optimizer updates them in.
+
+    Returns:
+        An iterator of names and whole tensors, on the model's device. They are copies, and may be kept. One that is
+        kept also keeps its unit's memory.
+
+    Raises:
+        ArgumentError: It is only a part of the model that was given to `shard`, `dtype` is no floating-point type, or
+            the call is inside `gathered`.
+    """
+    layout, engine = layout_of(model, "full_parameters"), engine_of(model, "full_parameters")
+    dtype = checked_cast("full_parameters: dtype", dtype)
+    names = {x: name.replace("_orig_mod.", "") for name, x in model.named_parameters()}  # which torch.compile adds
+    return ((names[parameter], full) for parameter, full in _gather_parameters(list(names), layout, engine, dtype))
 
 
 @torch.no_grad()
@@ -118,24 +141,16 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     Raises:
         ArgumentError: It is only a part of the model that was given to `shard`, or the call is inside `gathered`.
     """
-    layout = layout_of(model, "full_state_dict")
-    engine = engine_of(model, "full_state_dict")
-    comm = engine.comms.dp if engine else layout.world
-    full_parameters = {}
-    for parameter, x in _unsharded_parameters(layout, engine):
-        tp_shard = layout.shard_specs[parameter].tp_shard
-        if tp_shard and layout.tp:
-            x = _gather_tp_shards(x, tp_shard, layout.tp)
-        if comm:
-            comm.synchronize()  # this wait has a deadline, and the one in the copy has none
-        full_parameters[parameter] = _copy_to_cpu(x)
+    layout, engine = layout_of(model, "full_state_dict"), engine_of(model, "full_state_dict")
+    gathering = _gather_parameters(list(model.parameters()), layout, engine, None)
+    on_cpu = {parameter: _copy_to_cpu(full) for parameter, full in gathering}
 
     state = {}
-    for name, value in local_state_dict(model, "full_state_dict").items():
+    for name, value in local_state_dict(model).items():
         if not isinstance(value, Tensor):
             state[name] = value
-        elif value in full_parameters:
-            state[name] = full_parameters[value]
+        elif value in on_cpu:
+            state[name] = on_cpu[value]
         else:
             state[name] = _copy_to_cpu(value)
     return state
@@ -145,21 +160,49 @@ def _copy_to_cpu(x: Tensor) -> Tensor:
     return x.detach().to("cpu", copy=True)
 
 
-def _unsharded_parameters(layout: ModelLayout, engine: ShardingEngine | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each parameter, and its values from all data-parallel ranks. It gathers one bucket at a time."""
-    if engine is None:
-        for parameter in layout.shard_specs:
-            yield parameter, parameter
-        return
-    for bucket in engine.buckets:
-        views = make_views(bucket.gather_copy(bucket.key.master_dtype), bucket.unsharded_view_args)
-        yield from zip(bucket.sharded_params, views, strict=True)
+@torch.no_grad()
+def _gather_parameters(
+    parameters: list[Tensor], layout: ModelLayout, engine: ShardingEngine | None, dtype: torch.dtype | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each parameter, and a copy of the full tensor."""
+    tp_shards = [layout.shard_specs[parameter].tp_shard for parameter in parameters]
+    own_ranges = [tp_shard and tp_shard.ranges for tp_shard in tp_shards]
+    ranges_by_rank = layout.tp.all_gather_json(own_ranges) if layout.tp else []
+    if engine:
+        copies = _unshard_by_unit(parameters, engine, dtype)
+    else:
+        copies = (x.to(cast_dtype(x.dtype, dtype), copy=True).contiguous() for x in parameters)
+    for index, (parameter, tp_shard) in enumerate(zip(parameters, tp_shards, strict=True)):
+        full = next(copies)
+        if tp_shard and layout.tp:
+            full = _gather_tp_shards(full, tp_shard, [ranges[index] for ranges in ranges_by_rank], layout.tp)
+        yield parameter, full
+        del full  # or it would keep its unit alive while the next is gathered
 
 
-def _gather_tp_shards(x: Tensor, tp_shard: TPShard, comm: Communicator) -> Tensor:
-    ranges_by_rank = comm.all_gather_json(tp_shard.ranges)
+def _unshard_by_unit(parameters: list[Tensor], engine: ShardingEngine, dtype: torch.dtype | None) -> Iterator[Tensor]:
+    """Yield each parameter's values from all data-parallel ranks.
+
+    A unit's parameters need not be neighbours: the root has the embedding and the head. Each run is gathered apart.
+    """
+    unit_of = {x: unit for unit in engine.units for bucket in unit.buckets for x in bucket.sharded_params}
+    for unit, neighbours in itertools.groupby(parameters, unit_of.__getitem__):
+        run = list(neighbours)
+        copies = {}
+        for bucket in unit.buckets:
+            copies |= bucket.gather_parameters(set(run), cast_dtype(bucket.key.master_dtype, dtype))
+        engine.comms.dp.synchronize()  # so that what a failed gather has left is never yielded
+        for parameter in run:
+            yield copies.pop(parameter)
+
+
+def _gather_tp_shards(x: Tensor, tp_shard: TPShard, ranges_by_rank: list[Any], comm: Communicator) -> Tensor:
     sizes = [sum(stop - start for start, stop in ranges) for ranges in ranges_by_rank]
     rows = comm.all_gather(x.movedim(tp_shard.dim, 0).contiguous(), sizes=sizes, stream=ordered_stream(comm))
-    # The rows come rank by rank, which is not their order in a packed projection.
-    positions = torch.cat([torch.arange(start, stop) for ranges in ranges_by_rank for start, stop in ranges])
-    return rows[positions.argsort()].movedim(0, tp_shard.dim).contiguous()
+    # The rows come rank by rank, which is not their order in a packed projection, and replicated heads come twice.
+    ranges = list(itertools.chain.from_iterable(ranges_by_rank))
+    full = x.new_empty(tp_shard.full_shape)
+    for (start, stop), part in zip(ranges, rows.split([stop - start for start, stop in ranges]), strict=True):
+        full.movedim(tp_shard.dim, 0)[start:stop] = part
+    comm.synchronize()
+    return full
