@@ -233,7 +233,8 @@ def test_backlog_of_stuck_calls_drains(comm):
 @pytest.mark.gpu
 def test_bare_id_has_deadlines_but_no_names(comm):
     uid, x = bytes.fromhex(comm.broadcast_json(pl.unique_id().hex() if comm.rank == 0 else None)), ones(comm)
-    own = pl.Communicator(uid, comm.rank, 2, timeout=2)
+    own = pl.Communicator(uid, comm.rank, 2, timeout=60)
+    own._core.backend.set_timeout(2)
     if comm.rank == 0:
         with ends_with(pl.CollectiveTimeoutError, 2 + 5, [], "all_reduce of 4 float64", after=2):
             own.all_reduce(x)
