@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from .compat.aphrodite import NCCLLibrary, PyNcclCommunicator
     from .diagnostics.memory import memory_report, release_memory
     from .diagnostics.model import check_model
-    from .parallel import broadcast_weights, tensor_parallel
+    from .parallel import broadcast_weights, sync_weights, tensor_parallel
     from .parallel.checkpoint import export_checkpoint, load_checkpoint, save_checkpoint
     from .parallel.sharding import (
         capture_step,
@@ -92,6 +92,7 @@ __all__ = [
     "shard",
     "spawn",
     "state_bytes",
+    "sync_weights",
     "tensor_parallel",
     "unique_id",
 ]
@@ -105,6 +106,7 @@ _HOMES = {  # of the names that are not in .comm
     "memory_report": ".diagnostics.memory",
     "parallelize": ".training.parallelize",
     "release_memory": ".diagnostics.memory",
+    "sync_weights": ".parallel",
     "tensor_parallel": ".parallel",
     **dict.fromkeys(("shard", "no_sync", "clip_grad_norm_", "capture_step"), ".parallel.sharding"),
     **dict.fromkeys(("gathered", "full_parameters", "full_state_dict", "state_bytes"), ".parallel.sharding"),

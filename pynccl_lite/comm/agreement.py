@@ -40,8 +40,13 @@ def local_checks(comm: Ranks | None, op_name: str) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        _exchange(comm, None, str(error))
+        refuse(comm, str(error))
         raise ArgumentError(f"{op_name}: {error}") from None
+
+
+def refuse(comm: Ranks | None, problem: str) -> None:
+    """Send a problem in the place of this rank's value, while the others call `gather` or `require_same`."""
+    _exchange(comm, None, problem)
 
 
 def gather(comm: Ranks, value: object) -> tuple[list[Any], dict[int, str]]:

@@ -70,6 +70,11 @@ def is_running(comm: Communicator) -> bool:
     return not core_of(comm).faults.lifecycle.has_stopped()
 
 
+def fail_quietly(comm: Communicator, cause: BaseException) -> None:
+    """Fail it, unless it has stopped, for an error that the caller raises and that leaves the ranks out of step."""
+    core_of(comm).faults.fail_quietly(cause)
+
+
 def has_unfinished_calls(comm: Communicator) -> bool:
     """Whether a call is being made, or is not yet known to have finished on the GPU. Any thread may ask."""
     return core_of(comm).faults.activity.overall() != IDLE

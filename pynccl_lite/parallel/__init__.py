@@ -5,7 +5,7 @@ from .ops import save_collectives
 from .plans import plan_for
 from .styles import Colwise, Embedding, Replicated, Rowwise
 from .tensor import tensor_parallel
-from .weights import broadcast_weights
+from .weights import broadcast_weights, sync_weights
 
 __all__ = [
     "Colwise",
@@ -19,5 +19,6 @@ __all__ = [
     "plan_for",
     "reduce_scatter",
     "save_collectives",
+    "sync_weights",
     "tensor_parallel",
 ]

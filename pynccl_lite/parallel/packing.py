@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.arguments import integer
 from ..errors import ArgumentError
 
 ALIGNMENT = 16  # bytes: the widest element
@@ -40,6 +41,13 @@ class PackedBatch(NamedTuple):
 def as_copyable(x: Tensor) -> Tensor:
     """View a tensor of a rare dtype as integers, because torch has no kernels that copy those dtypes."""
     return x if x.dtype in _COPYABLE else x.view(_INTEGERS[x.itemsize])
+
+
+def checked_buffer_bytes(buffer_bytes: int) -> int:
+    """The argument of that name, rounded down to the alignment."""
+    if integer(buffer_bytes) < ALIGNMENT:
+        raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}, expected at least {ALIGNMENT}")
+    return integer(buffer_bytes) // ALIGNMENT * ALIGNMENT
 
 
 def checked_cast(name: str, dtype: torch.dtype | None) -> torch.dtype | None:
@@ -78,7 +86,7 @@ def pack(specs: TensorSpecs, buffer_bytes: int) -> list[PackedBatch]:
         if dtype not in _COPYABLE:
             dtype = _INTEGERS[dtype.itemsize]
         origin = (0,) * len(full_shape)
-        for starts, shape in _cut(origin, tuple(full_shape), 0, buffer_bytes // dtype.itemsize):
+        for starts, shape in cut(origin, tuple(full_shape), buffer_bytes // dtype.itemsize):
             nbytes = math.prod(shape) * dtype.itemsize
             if not batches or batches[-1].nbytes + nbytes > buffer_bytes:
                 batches.append(PackedBatch(0, {}))
@@ -91,13 +99,14 @@ def pack(specs: TensorSpecs, buffer_bytes: int) -> list[PackedBatch]:
     return batches
 
 
-def _cut(starts: Shape, shape: Shape, dim: int, max_numel: int) -> Iterator[tuple[Shape, Shape]]:
+def cut(starts: Shape, shape: Shape, max_numel: int, dim: int = 0) -> Iterator[tuple[Shape, Shape]]:
     """Cut a slice along its outermost dimensions into slices of at most `max_numel`. Yield their starts and shapes."""
     numel = math.prod(shape)
     if numel > max_numel:
         step = max(1, max_numel // (numel // shape[dim]))
         for start in range(0, shape[dim], step):
             length = min(step, shape[dim] - start)
-            yield from _cut(with_item(starts, dim, start), with_item(shape, dim, length), dim + 1, max_numel)
+            part = with_item(starts, dim, starts[dim] + start), with_item(shape, dim, length)
+            yield from cut(*part, max_numel, dim + 1)
     elif numel:
         yield starts, shape

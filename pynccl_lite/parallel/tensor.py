@@ -12,7 +12,7 @@ from ..errors import ArgumentError
 from . import layers
 from .plans import TPPlan, parent_path, plan_for, styles_by_path
 from .styles import ModuleChange, Style
-from .tp_shard import TPShard, tp_shards_of
+from .tp_shard import TPShard, split_models, tp_shards_of
 from .weights import broadcast_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,6 +52,7 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: TPPlan | None
         _shrink_to_shard(parameter, shard)
     for path, change in changes.items():
         _apply_change(model, path, change, styles[path], comm)
+    split_models[id(model)] = model
 
     messages = {change.warning for change in changes.values()}
     messages.add(_unset_buffers_warning(model))

@@ -1,10 +1,14 @@
 """Which part of a full tensor a tensor-parallel rank holds."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+# The models that `tensor_parallel` has split, by their id. They tell which tensors of a mapping are shards.
+split_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 class TPShard(NamedTuple):

@@ -20,7 +20,7 @@ from ...errors import CheckpointError
 from ...timing import DEFAULT_TIMEOUT
 from ..packing import bytes_of
 from ..sharding.layout import ShardSpec
-from .resharding import StridedView, overlaps, subarrays_of
+from ..sharding.resharding import StridedView, overlaps, subarrays_of
 from .schema import BLOCK_BYTES, Chunk, StoredTensor, read_manifest
 
 _CRC_DIGITS = 8

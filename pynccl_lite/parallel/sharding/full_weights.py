@@ -17,6 +17,7 @@ from .bucket import Bucket, make_views
 from .engine import ShardingEngine
 from .layout import ModelLayout
 from .registry import engine_of, engines_of, layout_of, required_engine
+from .units import Unit
 
 
 @contextmanager
@@ -124,7 +125,7 @@ def full_parameters(model: nn.Module, dtype: torch.dtype | None = None) -> Itera
     """
     layout, engine = layout_of(model, "full_parameters"), engine_of(model, "full_parameters")
     dtype = checked_cast("full_parameters: dtype", dtype)
-    names = {x: name.replace("_orig_mod.", "") for name, x in model.named_parameters()}  # which torch.compile adds
+    names: dict[Tensor, str] = {x: name.replace("_orig_mod.", "") for name, x in model.named_parameters()}
     return ((names[parameter], full) for parameter, full in _gather_parameters(list(names), layout, engine, dtype))
 
 
@@ -185,10 +186,12 @@ def _unshard_by_unit(parameters: list[Tensor], engine: ShardingEngine, dtype: to
 
     A unit's parameters need not be neighbours: the root has the embedding and the head. Each run is gathered apart.
     """
-    unit_of = {x: unit for unit in engine.units for bucket in unit.buckets for x in bucket.sharded_params}
+    unit_of: dict[Tensor, Unit] = {
+        x: unit for unit in engine.units for bucket in unit.buckets for x in bucket.sharded_params
+    }
     for unit, neighbours in itertools.groupby(parameters, unit_of.__getitem__):
         run = list(neighbours)
-        copies = {}
+        copies: dict[Tensor, Tensor] = {}
         for bucket in unit.buckets:
             copies |= bucket.gather_parameters(set(run), cast_dtype(bucket.key.master_dtype, dtype))
         engine.comms.dp.synchronize()  # so that what a failed gather has left is never yielded

@@ -12,8 +12,8 @@ from torch import nn
 
 import pynccl_lite as pl
 from pynccl_lite.parallel.checkpoint import files
-from pynccl_lite.parallel.checkpoint.resharding import overlaps, subarrays_of
 from pynccl_lite.parallel.sharding.layout import ShardSpec
+from pynccl_lite.parallel.sharding.resharding import overlaps, subarrays_of, without_overlaps
 from pynccl_lite.parallel.tp_shard import TPShard
 
 from ..models import PLAN
@@ -132,3 +132,13 @@ def test_subarrays_pair_exactly_the_common_elements(pair):
         assert torch.equal(ones.as_strided(*first), others.as_strided(*second))
         paired += ones.as_strided(*first).flatten().tolist()
     assert sorted(paired) == sorted(set(ones.tolist()) & set(others.tolist()))
+
+
+@given(st.lists(st.integers(1, 5), max_size=4).flatmap(lambda shape: st.lists(shards(tuple(shape)), max_size=5)))
+def test_without_overlaps_every_element_of_any_shard_comes_once(drawn):
+    holders = {subarray.rectangle: (subarray, values) for spec, values in drawn for subarray in subarrays_of(spec)}
+    found = []
+    for rectangle, part in without_overlaps(holders):
+        subarray, values = holders[rectangle]
+        found += values.as_strided(*subarray.view_of(*part)).flatten().tolist()
+    assert sorted(found) == sorted({value for _, values in drawn for value in values.tolist()})

@@ -1,20 +1,21 @@
-"""The tensors that each rank brings to a weight sync, and the check that they fit the root's."""
+"""The tensors that each rank brings to `broadcast_weights`, and the check that they fit the root's."""
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..comm import Communicator, agreement, internal
-from ..errors import ArgumentError, MismatchError
-from .packing import TensorSpecs, bytes_of
-from .tp_shard import TPShard, tp_shards_of
+from ...comm import Communicator, agreement, internal
+from ...errors import ArgumentError, MismatchError
+from ..packing import TensorSpecs, bytes_of
+from ..sharding.layout import ShardSpec
+from ..tp_shard import TPShard, tp_shards_of
+from .tensors import by_plain_name, checked_identity, lookalike_shards, owners_of, require_writable
 
-_COMPILED = "_orig_mod."  # what torch.compile puts in a module's names
 _MAX_SHOWN = 8
 
 
@@ -25,28 +26,39 @@ class WeightManifest:
         tensors: The tensors by name.
         ties: For each name whose tensor also has an earlier name, the first such name.
         tp_shards: By name, the shards of the tensors that tensor parallelism has split.
+        shards_in_mapping: By name, a mapping's tensors that are shards of some model. They go as they are.
     """
 
     def __init__(self, weights: object, *, receiving: bool) -> None:
         shards: dict[Tensor, TPShard] = {}
+        state = weights
         if isinstance(weights, nn.Module):
-            shards = tp_shards_of(weights)
-            weights = _state_dict(weights, receiving)
-        if not (isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)):
-            raise ArgumentError(f"got a {type(weights).__name__}, expected a module or a mapping of names to tensors")
-        renamed = {name.replace(_COMPILED, ""): x for name, x in weights.items()}
+            shards, state = tp_shards_of(weights), weights.state_dict(keep_vars=True)
+            if receiving:
+                require_writable(weights, state)
+        renamed = by_plain_name(state)
         self.tensors: dict[str, Tensor] = {name: renamed[name] for name in sorted(renamed)}
 
         self.ties: dict[str, str] = {}
         first_names: dict[object, str] = {}
         for name, x in self.tensors.items():
-            identity = _checked_identity(name, x, receiving)
+            identity = checked_identity(name, x, receiving)
             if identity and first_names.setdefault(identity, name) != name:
                 self.ties[name] = first_names[identity]
 
         self.tp_shards: dict[str, TPShard] = {}
         if shards:
             self.tp_shards = {name: shards[x] for name, x in self.tensors.items() if x in shards}
+
+        self.shards_in_mapping: dict[str, ShardSpec] = {}
+        if not isinstance(weights, nn.Module):
+            found = {name: spec for of_model in owners_of(self.tensors).values() for name, spec in of_model.items()}
+            if not receiving:  # the root may send copies, such as casts, but a receiver's copies are no model's
+                found = lookalike_shards(self.tensors) | found
+            # `shard` has a spec for a parameter that it leaves whole too.
+            self.shards_in_mapping = {
+                name: spec for name, spec in found.items() if spec != ShardSpec.of(self.tensors[name])
+            }
 
     def specs(self, *, full: bool = True) -> TensorSpecs:
         """Describe the tensors. With `full`, their shapes are those from before any tensor-parallel split."""
@@ -60,38 +72,6 @@ class RootWeights(NamedTuple):
     specs: TensorSpecs
     ties: dict[str, str]
     is_split: bool  # whether it holds tensor-parallel shards
-
-
-def _state_dict(model: nn.Module, receiving: bool) -> Mapping[str, Any]:
-    state = model.state_dict(keep_vars=True)
-    if receiving:
-        writable_ids = set(map(id, (*model.parameters(), *model.buffers())))
-        for name, x in state.items():
-            if id(x) not in writable_ids:
-                raise ArgumentError(
-                    f"{name} is no parameter or buffer, so it cannot be written in place; pass a mapping"
-                )
-    return state
-
-
-def _checked_identity(name: str, x: Any, receiving: bool) -> object:
-    """Raise unless x can be synced. Return a key that is equal only for tied tensors, or None for an empty tensor."""
-    if type(x) not in (Tensor, nn.Parameter) and (
-        not isinstance(x, Tensor) or nn.parameter.is_lazy(x) or type(x.data) is not Tensor
-    ):
-        raise ArgumentError(f"{name} is a {type(x).__name__}, expected a plain torch tensor")
-    if x.layout is not torch.strided or x.is_quantized or x.is_nested:
-        raise ArgumentError(f"{name} is sparse, nested or quantized, expected a dense tensor")
-    if x.is_conj() or x.is_neg():
-        raise ArgumentError(f"{name} is a lazy conjugate or negation; use .resolve_conj().resolve_neg()")
-    address, shape, strides = x.data_ptr(), x.shape, x.stride()
-    if 0 in shape:
-        return None
-    if address == x.storage_offset() * x.itemsize or not address:  # the storage's own address is null
-        raise ArgumentError(f"{name} has no memory: it is on the meta device, or its storage was freed")
-    if receiving and 0 in strides and any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
-        raise ArgumentError(f"{name} is expanded, with several elements in one place, and cannot be written")
-    return address, x.dtype, shape, strides
 
 
 @contextmanager
@@ -115,6 +95,7 @@ def agree_with_root(comm: Communicator, manifest: WeightManifest, root: int, buf
         "settings": {"root": root, "buffer_bytes": buffer_bytes},
         "specs": _digest_of_specs(specs),
         "ties": manifest.ties,
+        "shards_in_mapping": {name: _digest(spec) for name, spec in manifest.shards_in_mapping.items()},
     }
     # Nearly always the summaries are alike, and one barrier shows that. A root that is split makes its digest differ
     # on purpose, because then the ranks' shards must be compared too.
@@ -126,6 +107,7 @@ def agree_with_root(comm: Communicator, manifest: WeightManifest, root: int, buf
     summaries, refusals = agreement.gather(comm, summary)
     _raise_if_any(refusals)
     _require_same(summaries, "settings", 0, "it has {own}, and rank 0 has {other}")
+    _require_same_shards([each["shards_in_mapping"] for each in summaries], root)
     if any(each["specs"] != summaries[root]["specs"] for each in summaries):
         _raise_differences(comm, specs, root)
     is_split = summaries[root]["shares"] is not None
@@ -139,6 +121,20 @@ def _require_same(summaries: list[dict[str, Any]], key: str, reference_rank: int
     values = [summary[key] for summary in summaries]
     other = values[reference_rank]
     _raise_if_any({rank: template.format(own=own, other=other) for rank, own in enumerate(values) if own != other})
+
+
+def _require_same_shards(shards_by_rank: list[dict[str, str]], root: int) -> None:
+    """Every rank gets the same bytes, so those that hold a tensor as a shard must all hold the same one."""
+    first_seen = {name: (root, shard) for name, shard in shards_by_rank[root].items()}
+    problems: dict[int, str] = {}
+    for rank, shards in enumerate(shards_by_rank):
+        for name, shard in shards.items():
+            first, expected = first_seen.setdefault(name, (rank, shard))
+            if shard != expected:
+                holder = "the root" if first == root else f"rank {first}"
+                problem = f"{holder} holds a tensor-parallel share or a shard of {name}, and not the one needed here"
+                problems.setdefault(rank, f"{problem}; sync_weights sends each rank its own")
+    _raise_if_any(problems)
 
 
 def _raise_differences(comm: Communicator, specs: TensorSpecs, root: int) -> None:

@@ -4,13 +4,15 @@ A shard is a flat range of a tensor-parallel shard, so it is not rectangular. It
 """
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..packing import Shape, contiguous_strides, with_item
-from ..sharding.layout import ShardSpec
+from .layout import ShardSpec
 
 Index = tuple[int, ...]
+Rectangle = tuple[Index, Shape]  # its first element in the full tensor, and its shape
 
 
 class StridedView(NamedTuple):
@@ -33,6 +35,11 @@ class Subarray(NamedTuple):
     origin: Index  # of its first element, in the full tensor
     view: StridedView  # where the shard has its elements
 
+    @property
+    def rectangle(self) -> Rectangle:
+        """Its place in the full tensor."""
+        return self.origin, self.view.shape
+
     def view_of(self, origin: Index, shape: Shape) -> StridedView:
         """Where the shard has a smaller rectangle inside this one."""
         strides = self.view.strides
@@ -40,7 +47,7 @@ class Subarray(NamedTuple):
         return StridedView(shape, strides, self.view.offset + distance)
 
 
-def _rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Index, Shape]]:
+def _rectangles(shape: Shape, start: int, stop: int) -> Iterator[Rectangle]:
     """Cut a flat range of a tensor into rectangles, and yield the origin and shape of each.
 
     The full rows are one rectangle. A partial row at either end is cut in the same way, one dimension further in.
@@ -88,16 +95,49 @@ def subarrays_of(spec: ShardSpec) -> list[Subarray]:
     return subarrays
 
 
+def intersection(first: Rectangle, second: Rectangle) -> Rectangle | None:
+    """The elements that two rectangles have in common, if there are any."""
+    origin = tuple(map(max, first[0], second[0]))
+    stops = map(min, _stops(first), _stops(second))
+    shape = tuple(map(operator.sub, stops, origin))
+    return (origin, shape) if all(size > 0 for size in shape) else None
+
+
+def _stops(rectangle: Rectangle) -> Index:
+    return tuple(map(operator.add, *rectangle))
+
+
 def overlaps(firsts: list[Subarray], seconds: list[Subarray]) -> Iterator[tuple[StridedView, StridedView]]:
     """Yield each rectangle that two shards have in common, as a view of the first and a view of the second."""
     for first in firsts:
         for second in seconds:
-            origin = tuple(map(max, first.origin, second.origin))
-            stops = map(min, _stops(first), _stops(second))
-            shape = tuple(stop - start for start, stop in zip(origin, stops, strict=True))
-            if all(size > 0 for size in shape):
-                yield first.view_of(origin, shape), second.view_of(origin, shape)
+            if common := intersection(first.rectangle, second.rectangle):
+                yield first.view_of(*common), second.view_of(*common)
 
 
-def _stops(subarray: Subarray) -> list[int]:
-    return [start + size for start, size in zip(subarray.origin, subarray.view.shape, strict=True)]
+def without_overlaps(rectangles: Iterable[Rectangle]) -> Iterator[tuple[Rectangle, Rectangle]]:
+    """Yield parts of these rectangles that have each of their elements once: a rectangle, and then a part of it."""
+    earlier: list[Rectangle] = []
+    for rectangle in sorted(rectangles):
+        # They come by their first row, so one that ends before this row overlaps none of the rest.
+        earlier = [other for other in earlier if _stops(other)[:1] > rectangle[0][:1]]
+        parts = [rectangle]
+        for other in earlier:
+            parts = [rest for part in parts for rest in _difference(part, other)]
+        earlier.append(rectangle)
+        for part in parts:
+            yield rectangle, part
+
+
+def _difference(rectangle: Rectangle, other: Rectangle) -> Iterator[Rectangle]:
+    """Yield the parts of a rectangle that lie outside another: in each dimension, those before and after it."""
+    common = intersection(rectangle, other)
+    if common is None:
+        yield rectangle
+        return
+    origin, shape = rectangle
+    for dim, (start, size) in enumerate(zip(*common, strict=True)):
+        for low, high in (origin[dim], start), (start + size, origin[dim] + shape[dim]):
+            if low < high:
+                yield with_item(origin, dim, low), with_item(shape, dim, high - low)
+        origin, shape = with_item(origin, dim, start), with_item(shape, dim, size)

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..comm import Communicator, internal
-from ..comm.arguments import checked_rank, integer
-from ..errors import ArgumentError
-from . import private_api
-from .ops import ordered_stream
-from .packing import ALIGNMENT, PackedBatch, PackedSlice, as_copyable, pack
-from .tp_shard import TPShard
-from .weight_manifest import RootWeights, WeightManifest, agree_with_root, local_checks
+from ...comm import Communicator, internal
+from ...comm.arguments import checked_rank
+from ...errors import ArgumentError
+from .. import private_api
+from ..ops import ordered_stream
+from ..packing import PackedBatch, PackedSlice, as_copyable, checked_buffer_bytes, pack
+from ..tp_shard import TPShard
+from .manifest import RootWeights, WeightManifest, agree_with_root, local_checks
 
 # For each name that the root sends: this rank's tensors of that name, each with the shard that it holds, if any.
 LocalTensors = dict[str, list[tuple[Tensor, TPShard | None]]]
@@ -34,17 +34,15 @@ def broadcast_weights(
 
     Raises:
         ArgumentError: One of this rank's arguments is unusable. Nothing is written.
-        MismatchError: The ranks' names, shapes, dtypes or options differ, or another rank's argument is unusable.
-            Nothing is written.
+        MismatchError: The ranks' names, shapes, dtypes or options differ, or another rank's argument is unusable. Also
+            if a shard would be written into another shard: `sync_weights` does that rightly. Nothing is written.
     """
     if not isinstance(comm, Communicator):
         raise ArgumentError(f"broadcast_weights: comm is {comm!r}, expected a Communicator")
     with local_checks(comm):
         root = checked_rank("root", root, comm.world_size)
-        if integer(buffer_bytes) < ALIGNMENT:
-            raise ArgumentError(f"buffer_bytes is {buffer_bytes!r}, expected at least {ALIGNMENT}")
+        aligned_bytes = checked_buffer_bytes(buffer_bytes)
         manifest = WeightManifest(model_or_mapping, receiving=comm.rank != root)
-    aligned_bytes = integer(buffer_bytes) // ALIGNMENT * ALIGNMENT
     on_root = agree_with_root(comm, manifest, root, aligned_bytes)
     if comm.world_size == 1:
         return

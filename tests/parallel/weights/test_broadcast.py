@@ -9,8 +9,8 @@ from torch import nn
 
 import pynccl_lite as pl
 
-from ..jobs import ON_EACH_DEVICE, ends_with, fresh, run_job, short_timeout
-from .models import PLAN, Tiny, tokens
+from ...jobs import ON_EACH_DEVICE, ends_with, fresh, run_job, short_timeout
+from ..models import PLAN, Tiny, tokens
 
 DTYPES = (
     *(torch.uint8, torch.float64, torch.bfloat16, torch.complex128, torch.int64, torch.float8_e4m3fn),
@@ -108,6 +108,38 @@ def test_a_split_model_goes_to_ranks_with_the_same_shards(comm):
         model = Tiny(seed=comm.rank)
         pl.broadcast_weights(model if comm.rank else pl.tensor_parallel(model, mesh["pp"], PLAN), comm)  # of one rank
         assert_same(model.state_dict(), Tiny(seed=0).state_dict())
+
+
+@pytest.mark.sizes(2)
+def test_a_mapping_of_shards_is_not_written_into_other_shards(comm):
+    split = pl.tensor_parallel(nn.Sequential(nn.Linear(4, 6)).to(comm.device), comm, {"0": "colwise"})
+    sharded = pl.shard(nn.Linear(8, 8, bias=False), comm)
+    before = [x.clone() for x in (*split.parameters(), *sharded.parameters())]
+    for mapping in (
+        split.state_dict(),
+        dict(split.named_parameters()),
+        {"renamed": split[0].weight.data},
+        split.state_dict() if comm.rank else {name: x.clone() for name, x in split.state_dict().items()},
+        dict(sharded.named_parameters()),
+    ):
+        with pytest.raises(pl.MismatchError, match="on rank 1: the root holds a tensor-parallel share or a shard"):
+            pl.broadcast_weights(mapping, comm)
+        assert_same([*split.parameters(), *sharded.parameters()], before)
+
+
+@pytest.mark.host
+@pytest.mark.sizes(4)
+def test_a_mapping_of_shards_goes_where_no_other_shard_is(comm):
+    def split(seed):
+        return pl.tensor_parallel(Tiny(seed), mesh, PLAN).state_dict()
+
+    with pl.Mesh(comm, tp=2) as mesh:
+        expected = split(seed=0)
+        for is_plain in (lambda rank: False, lambda rank: rank == 0, lambda rank: rank == 1):
+            model = pl.tensor_parallel(Tiny(seed=mesh.dp_rank), mesh, PLAN)
+            state = {name: x.clone() if is_plain(mesh.dp_rank) else x for name, x in model.state_dict().items()}
+            pl.broadcast_weights(state, mesh["dp"])
+            assert_same(state, expected)
 
 
 @pytest.mark.sizes(3)

@@ -1,0 +1,11 @@
+"""Sending weights between ranks, in place.
+
+`broadcast.py` copies one rank's tensors, which `manifest.py` checks. `sync.py` goes between any two layouts: each rank
+takes an `inventory`, `matching` pairs the senders' tensors with the receivers', `schedule` divides them into rounds,
+and `transfer` runs those.
+"""
+
+from .broadcast import broadcast_weights
+from .sync import sync_weights
+
+__all__ = ["broadcast_weights", "sync_weights"]
