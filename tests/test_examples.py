@@ -99,6 +99,7 @@ def decode_saved_model(comm, folder):
     ("kind", "changes", "fuses"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, True),
+        ("qwen2", {"num_key_value_heads": 1}, True),
         ("mistral", {"sliding_window": None}, True),
         ("qwen2", {}, True),
         ("qwen3", {}, True),

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..comm import Communicator, Mesh
 from ..errors import ArgumentError, name_ranks
 from ..parallel.packing import bytes_of
+from ..parallel.sharding.layout import ShardSpec
 from ..parallel.sharding.registry import shard_specs_of
 
 _CHUNK = 1 << 21  # Elements that are looked at together, which bounds the memory needed.
@@ -117,8 +118,9 @@ def _gather_shards(
     own_stage = mesh["pp"].rank if isinstance(mesh, Mesh) else 0
     places = shard_specs_of(model)
     own = [
-        (own_stage, name, str(places.get(x)), *_stats_and_checksum(x, with_checksum=comm is not None))
+        (own_stage, name, str(place), *_stats_and_checksum(values, with_checksum=comm is not None))
         for name, x in (*model.named_parameters(), *model.named_buffers())
+        for place, values in _parts(x, places.get(x))
     ]
     entries_by_rank: list[Any] = [own] if comm is None else comm.all_gather_json(own)
     tensors: dict[tuple[int, str], dict[str, _ReplicasByChecksum]] = defaultdict(dict)
@@ -129,6 +131,16 @@ def _gather_shards(
                 replicas[checksum] = _EqualReplicas(_ValueStats(*stats) if stats else None, [])
             replicas[checksum].ranks.append(rank)
     return tensors
+
+
+def _parts(x: Tensor, place: ShardSpec | None) -> Iterator[tuple[ShardSpec | None, Tensor]]:
+    """Yield a shard whole, or else range by range if other ranks hold only some of it, such as its key-value heads."""
+    if not (place and place.tp_shard and place.tp_shard.replicas):
+        yield place, x
+        return
+    for each in place.tp_shard.ranges:
+        part = place.part_in((each,))
+        yield part, place.select(x.detach(), part)
 
 
 def _find_problems(shards: list[_ReplicasByChecksum], max_range: float, max_std: float) -> Iterator[tuple[str, str]]:

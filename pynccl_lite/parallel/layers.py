@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..comm import Communicator
 from ..errors import ArgumentError
-from .regions import copy_to_region, gather_from_region, reduce_from_region
+from .regions import copy_to_region, copy_to_replicas, gather_from_region, reduce_from_region
 from .tp_shard import TPShard
 
 
@@ -50,15 +50,32 @@ class ColwiseMixin(TPMixin):
         return y
 
 
-class RowwiseMixin(TPMixin):
-    """For a linear layer that is split by its inputs. The bias is added once: to the sum, or to one of its terms."""
+class _ProductMixin(TPMixin):
+    """For a linear layer whose own forward cannot be used."""
 
     weight: Tensor
     bias: Tensor | None
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The matrix product, which a float8 layer overrides."""
-        return nn.functional.linear(x, weight)
+        return nn.functional.linear(x, weight, bias)
+
+
+class KeyValueMixin(_ProductMixin):
+    """For a linear layer that is split by its outputs, and has key-value heads that other ranks hold too.
+
+    Each of those ranks uses a head for other queries, so the gradients of its weights must be summed.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        comm, shard = self.tp_comm, self.tp_shards["weight"]
+        weight = copy_to_replicas(self.weight, comm, shard)
+        bias = None if self.bias is None else copy_to_replicas(self.bias, comm, self.tp_shards["bias"])
+        return self.product(copy_to_region(x, comm), weight if shard.dim == 0 else weight.t(), bias)
+
+
+class RowwiseMixin(_ProductMixin):
+    """For a linear layer that is split by its inputs. The bias is added once: to the sum, or to one of its terms."""
 
     def forward(self, x: Tensor) -> Tensor:
         shard = self.tp_shards["weight"]

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..comm import Communicator
 from ..comm.internal import key_of
 from . import collectives, ops
+from .tp_shard import TPShard
 
 
 class _CopyToRegion(torch.autograd.Function):
@@ -56,10 +57,40 @@ class _GatherFromRegion(torch.autograd.Function):
         return _CopyToRegion.apply(grad, ctx.key).narrow(-1, ctx.start, ctx.length), None, None
 
 
+class _CopyToReplicas(torch.autograd.Function):
+    """The identity in forward. In backward, each replicated range of a shard is summed over the ranks that hold it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, comm: Communicator, shard: TPShard) -> Tensor:
+        ctx.key, ctx.rank, ctx.world_size = key_of(comm), comm.rank, comm.world_size
+        ctx.dim, ctx.lengths, ctx.replicas = shard.dim, shard.lengths, shard.replicas
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        parts = list(grad.split(ctx.lengths, ctx.dim))
+        for index, count in enumerate(ctx.replicas):
+            if count > 1:
+                # All ranks sum all heads, with zeros for those they lack. That is small beside the activations, and
+                # saves a communicator for each head, which graphs would have to capture too.
+                head = ctx.rank // count
+                all_heads = grad.new_zeros(ctx.world_size // count, *parts[index].shape)
+                all_heads[head] = parts[index]
+                parts[index] = _ReduceFromRegion.apply(all_heads, ctx.key)[head]
+        return torch.cat(parts, ctx.dim), None, None
+
+
 def copy_to_region(x: Tensor, comm: Communicator) -> Tensor:
     """Return x as it is. Each rank will find only a part of its gradient, so the backward pass sums those."""
     if x.requires_grad and torch.is_grad_enabled():
         return _CopyToRegion.apply(x, key_of(comm))  # type: ignore[no-any-return]
+    return x
+
+
+def copy_to_replicas(x: Tensor, comm: Communicator, shard: TPShard) -> Tensor:
+    """Return a parameter as it is. The backward pass gives all replicas of a range the sum of their gradients."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _CopyToReplicas.apply(x, comm, shard)  # type: ignore[no-any-return]
     return x
 
 

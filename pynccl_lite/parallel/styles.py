@@ -8,13 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..errors import ArgumentError
-from . import layers
+from . import heads, layers
 from .tp_shard import TPShard, local_ranges, split_sizes
-
-# The attributes in which attention modules keep these numbers.
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head")
-_QUERY_HEADS = ("num_heads", "n_heads", "n_head", "nheads", "heads", "num_attention_heads")
-_KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
 
 
 @dataclass(frozen=True)
@@ -57,18 +52,23 @@ def _is_positive_integer(value: object) -> bool:
 class Colwise(Style):
     """Split a linear layer by its outputs.
 
+    If there are fewer key-value heads than ranks, each is replicated on the ranks that have its query heads.
+
     Args:
-        parts: The relative widths of the projections that are packed in the layer. Each is split on its own.
+        parts: The relative widths of the projections that are packed in the layer. Each is split on its own. Of three
+            or more, those that are narrower than the widest are keys and values.
         gather: Whether every rank gets the full output, and not only its shard.
         head_dim: How many outputs must stay together. By default it is read from the enclosing module.
+        kv: Whether the layer projects only keys or values. A name such as `k_proj`, `wv` or `kv` says so too.
 
     Raises:
-        ArgumentError: A number is not a positive integer, or `gather` comes with several parts.
+        ArgumentError: A number is not a positive integer, or `gather` comes with several parts or with `kv`.
     """
 
     parts: Sequence[int] = (1,)
     gather: bool = False
     head_dim: int | None = None
+    kv: bool = False
 
     def __post_init__(self) -> None:
         has_parts = isinstance(self.parts, Sequence) and len(self.parts) > 0
@@ -76,54 +76,73 @@ class Colwise(Style):
         valid_head_dim = self.head_dim is None or _is_positive_integer(self.head_dim)
         if not (valid_parts and valid_head_dim):
             raise ArgumentError(f"{self}: expected positive integers for parts and head_dim")
-        if self.gather and len(self.parts) > 1:
-            raise ArgumentError(f"{self}: a gathered output is whole again, so expected no parts")
+        if self.gather and (len(self.parts) > 1 or self.kv):
+            raise ArgumentError(f"{self}: a gathered output is whole again, so expected no parts and no kv")
 
     def change(self, module: Any, parent: nn.Module | None, rank: int, world_size: int) -> ModuleChange:
         dim = 1 - _input_dim(module)
         total = module.weight.shape[dim]
         widths = self._projection_widths(total, parent)
-        warning = "" if self.gather else self._check_heads(widths, parent, world_size)
-        for width in widths:
-            _require_splittable(width, "outputs", world_size, evenly=not self.gather)
+        head_dim = self.head_dim or heads.head_dim(parent)
+        replicas: tuple[int, ...] = ()
+        warning = ""
+        if self.gather:
+            _require_splittable(total, "outputs", world_size, evenly=False)
+        elif head_dim:
+            replicas = self._replicas(widths, head_dim, module in heads.key_value_layers(parent), world_size)
+        else:
+            warning = self._check_without_head_dim(widths, parent, world_size)
 
-        ranges = local_ranges(widths, rank, world_size)
-        shards = {"weight": TPShard(tuple(module.weight.shape), dim, ranges)}
+        ranges = local_ranges(widths, rank, world_size, replicas)
+        shards = {"weight": TPShard(tuple(module.weight.shape), dim, ranges, replicas)}
         if module.bias is not None:
-            shards["bias"] = TPShard((total,), 0, ranges)
-        sizes = split_sizes(total, world_size)
+            shards["bias"] = TPShard((total,), 0, ranges, replicas)
         size_attribute = "nf" if layers.is_transposed(module) else "out_features"
-        attributes = {size_attribute: sizes[rank], "tp_output_sizes": sizes}
+        attributes: dict[str, Any] = {size_attribute: sum(shards["weight"].lengths)}
         parent_attributes = {}
         # GPT-2's attention cuts its packed projection by a width that it keeps.
         if len(widths) > 1 and getattr(parent, "split_size", None) == widths[0]:
             parent_attributes["split_size"] = widths[0] // world_size
+        if replicas:
+            parent_attributes |= _local_group_sizes(parent, max(replicas))
+            return ModuleChange(layers.KeyValueMixin, shards, attributes, parent_attributes)
+        attributes["tp_output_sizes"] = split_sizes(total, world_size)
         return ModuleChange(layers.ColwiseMixin, shards, attributes, parent_attributes, warning)
 
     def _projection_widths(self, total: int, parent: nn.Module | None) -> list[int]:
         parts = self.parts
-        query_heads = _first_integer_attribute(parent, _QUERY_HEADS)
-        key_heads = _first_integer_attribute(parent, _KEY_HEADS)
-        if tuple(parts) == (1, 1, 1) and query_heads is not None and key_heads is not None:
-            parts = query_heads, key_heads, key_heads  # under grouped-query attention, the three are not equal
+        if tuple(parts) == (1, 1, 1):
+            parts = heads.qkv_counts(parent) or parts  # under grouped-query attention, the three are not equal
         if any(total * part % sum(parts) for part in parts):
             raise ArgumentError(f"has {total} outputs, which cannot be cut as {' : '.join(map(str, parts))}")
         return [total * part // sum(parts) for part in parts]
 
-    def _check_heads(self, widths: list[int], parent: nn.Module | None, world_size: int) -> str:
-        """Raise if the split would cut through an attention head. Return a warning for the user, or ""."""
-        head_dim = self.head_dim or _first_integer_attribute(parent, _HEAD_SIZES)
-        if head_dim:
-            for width in widths:
-                # A layer of another width has no heads. It only has the same parent as layers that do.
-                if width % head_dim == 0:
-                    _require_splittable(width // head_dim, f"heads of {head_dim}", world_size, evenly=True)
-                elif self.head_dim:
+    def _replicas(self, widths: list[int], head_dim: int, has_kv_name: bool, world_size: int) -> tuple[int, ...]:
+        """The `replicas` of the layer's shards. Raise if the split would cut through a head."""
+        replicas = []
+        for width in widths:
+            count, remainder = divmod(width, head_dim)
+            is_kv = self.kv or has_kv_name or (len(widths) >= 3 and width < max(widths))
+            if remainder:
+                if self.head_dim or self.kv:
                     raise ArgumentError(f"has {width} outputs, expected a multiple of head_dim, {head_dim}")
-            return ""
-        counts = _integer_attributes(parent, _QUERY_HEADS + _KEY_HEADS)
+                # A layer of another width has no heads. It only has the same parent as layers that do.
+                _require_splittable(width, "outputs", world_size, evenly=True)
+                replicas.append(1)
+            else:
+                replicas.append(_ranks_per_head(count, f"heads of {head_dim}", world_size, is_kv=is_kv))
+        return tuple(replicas) if max(replicas) > 1 else ()
+
+    def _check_without_head_dim(self, widths: list[int], parent: nn.Module | None, world_size: int) -> str:
+        """Raise if the split would cut through a head that the parent counts. Return a warning for the user, or ""."""
+        if self.kv:
+            raise ArgumentError("has kv=True and a parent that keeps no head_dim, expected Colwise(head_dim=...)")
+        counts = heads.counts(parent)
         for name, count in counts.items():
-            _require_splittable(count, f"heads ({name} of its parent)", world_size, evenly=True)
+            hint = "; key-value heads can be replicated, given Colwise(head_dim=...)" if count < world_size else ""
+            _require_splittable(count, f"heads ({name} of its parent)", world_size, evenly=True, hint=hint)
+        for width in widths:
+            _require_splittable(width, "outputs", world_size, evenly=True)
         if not counts or world_size == 1:
             return ""
         return (
@@ -214,17 +233,30 @@ def _input_dim(module: nn.Module) -> int:
     raise ArgumentError(f"is a {type(module).__name__}, expected a plain nn.Linear or Hugging Face's Conv1D")
 
 
-def _integer_attributes(module: nn.Module | None, names: Sequence[str]) -> dict[str, int]:
-    values = {name: getattr(module, name, None) for name in names}
-    return {name: value for name, value in values.items() if isinstance(value, int)}
+def _local_group_sizes(parent: nn.Module | None, replicas: int) -> dict[str, int]:
+    """The ranks that hold a key-value head divide its query heads among them."""
+    if parent is None or any(isinstance(layer, layers.KeyValueMixin) for layer in parent.children()):
+        return {}  # an earlier call has divided them
+    return {name: size // replicas for name, size in heads.group_sizes(parent).items()}
 
 
-def _first_integer_attribute(module: nn.Module | None, names: Sequence[str]) -> int | None:
-    return next(iter(_integer_attributes(module, names).values()), None)
+def _ranks_per_head(count: int, what: str, world_size: int, *, is_kv: bool) -> int:
+    """How many ranks hold each of a projection's heads. Only those of keys and values can be on several."""
+    if count % world_size == 0:
+        return 1
+    if not is_kv:
+        hint = "; only key-value heads can be replicated, which Colwise(kv=True) marks" if count < world_size else ""
+        _require_splittable(count, what, world_size, evenly=True, hint=hint)
+    if world_size % count:
+        raise ArgumentError(
+            f"has {count} key-value {what}, expected a multiple of {world_size} (the tensor-parallel ranks), "
+            "or a divisor, so that each is replicated on equally many"
+        )
+    return world_size // count
 
 
-def _require_splittable(count: int, what: str, world_size: int, *, evenly: bool) -> None:
-    if evenly and count % world_size:
-        raise ArgumentError(f"has {count} {what}, expected a multiple of {world_size} (the tensor-parallel ranks)")
-    if not evenly and count < world_size:
-        raise ArgumentError(f"has {count} {what}, expected at least {world_size} (the tensor-parallel ranks)")
+def _require_splittable(count: int, what: str, world_size: int, *, evenly: bool, hint: str = "") -> None:
+    fits = count % world_size == 0 if evenly else count >= world_size
+    if not fits:
+        expected = "a multiple of" if evenly else "at least"
+        raise ArgumentError(f"has {count} {what}, expected {expected} {world_size} (the tensor-parallel ranks){hint}")

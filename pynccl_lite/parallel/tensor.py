@@ -24,6 +24,7 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: TPPlan | None
     """Split the modules that a plan names among the ranks, in place. Every rank calls it.
 
     The model then takes and returns what it did before, given the same input on all tensor-parallel ranks.
+    Key-value heads that are fewer than the ranks are replicated.
 
     Args:
         model: The model, on any device, the meta device included.

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+Ranges = tuple[tuple[int, int], ...]  # the start and stop of each
+
 # The models that `tensor_parallel` has split, by their id. They tell which tensors of a mapping are shards.
 split_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
@@ -14,12 +16,24 @@ split_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueD
 class TPShard(NamedTuple):
     """A rank's tensor-parallel shard: some ranges of one dimension of the full tensor, concatenated.
 
-    There are several ranges if the tensor packs several projections, such as queries, keys and values.
+    There are several ranges if the tensor packs several projections, such as queries, keys and values. A key-value
+    head may be replicated: its range is then that of several neighbouring ranks, of which the first is its owner.
     """
 
     full_shape: tuple[int, ...]
     dim: int
-    ranges: tuple[tuple[int, int], ...]  # the start and stop of each
+    ranges: Ranges
+    replicas: tuple[int, ...] = ()  # how many ranks hold each range, or nothing if no range is replicated
+
+    @property
+    def lengths(self) -> list[int]:
+        """The length of each range."""
+        return [stop - start for start, stop in self.ranges]
+
+    def owned_ranges(self, rank: int) -> Ranges:
+        """The ranges that no earlier rank holds too, given the rank whose shard this is."""
+        replicas = self.replicas or (1,) * len(self.ranges)
+        return tuple(each for each, count in zip(self.ranges, replicas, strict=True) if rank % count == 0)
 
     def copy_from(self, full: Tensor) -> Tensor:
         """Cut the shard out of the full tensor. The result is a copy, so it does not keep that alive."""
@@ -33,13 +47,17 @@ def split_sizes(total: int, world_size: int) -> tuple[int, ...]:
     return tuple(size + 1 if rank < remainder else size for rank in range(world_size))
 
 
-def local_ranges(widths: Sequence[int], rank: int, world_size: int) -> tuple[tuple[int, int], ...]:
-    """A rank's range in each of several projections of these widths, which are packed one after another."""
+def local_ranges(widths: Sequence[int], rank: int, world_size: int, replicas: Sequence[int] = ()) -> Ranges:
+    """A rank's range in each of several projections of these widths, which are packed one after another.
+
+    `replicas` is as in `TPShard`.
+    """
     ranges = []
     for index, width in enumerate(widths):
-        sizes = split_sizes(width, world_size)
-        start = sum(widths[:index]) + sum(sizes[:rank])
-        ranges.append((start, start + sizes[rank]))
+        count = replicas[index] if replicas else 1
+        sizes, place = split_sizes(width, world_size // count), rank // count
+        start = sum(widths[:index]) + sum(sizes[:place])
+        ranges.append((start, start + sizes[place]))
     return tuple(ranges)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..parallel.plans import TPPlan
 from ..parallel.sharding.units import find_units, owned_parameters
 from ..parallel.tensor import resolve_plan
 from .job import TrainingJob
@@ -43,8 +44,7 @@ def estimate_memory(job: TrainingJob) -> MemoryEstimate:
     tp_size = job.plan.mesh["tp"]
     shards = job.plan.mesh["dp_shard"]
     model, _, tp_plan, _ = build_model(config, job.dataset.tokenizer.size)
-    if tp_size > 1:
-        resolve_plan(model, config.model.tp_plan or tp_plan, 0, tp_size)  # Only so that it raises as the run would.
+    tp_share = _tp_share(model, config.model.tp_plan or tp_plan, tp_size) if tp_size > 1 else 1
     root, *units = map(_count, owned_parameters(model, find_units(model, distributed.units, True)).values())
     largest_unit = max(units, default=0)
     total = _count(model.parameters())
@@ -65,12 +65,22 @@ def estimate_memory(job: TrainingJob) -> MemoryEstimate:
     being_reduced = (_FP32_BYTES + item_size) * max(largest_unit, root) * trained / total
     moments = 2 if config.optimizer.name != "sgd" else int(config.optimizer.momentum > 0)
     needs = {
-        "weights": int(weights / tp_size),
-        "gradients": int((fp32_copy / gradient_shards + being_reduced) / tp_size),
-        "optimizer": int(moments * fp32_copy / optimizer_shards / tp_size),
+        "weights": int(weights * tp_share),
+        "gradients": int((fp32_copy / gradient_shards + being_reduced) * tp_share),
+        "optimizer": int(moments * fp32_copy / optimizer_shards * tp_share),
         "activations": _activation_bytes(job, model, max(1, len(units)), item_size),
     }
     return MemoryEstimate(total, trained, needs)
+
+
+def _tp_share(model: nn.Module, plan: TPPlan | None, tp_size: int) -> float:
+    """The fraction of the model that a rank holds, with its replicas of key-value heads. It raises as a run would."""
+    _, _, shards = resolve_plan(model, plan, 0, tp_size)
+    surplus = 0.0
+    for x, shard in shards.items():
+        if shard.replicas:
+            surplus += x.numel() * (sum(shard.lengths) / x.shape[shard.dim] - 1 / tp_size)
+    return 1 / tp_size + surplus / _count(model.parameters())
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

@@ -25,17 +25,19 @@ class Float8Linear(nn.Linear):
     float8_product: Any
     float8_configs: tuple[Any, Any]
 
-    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Multiply in float8. A tensor-parallel layer calls this for its local product.
 
         Args:
             x: The input.
             weight: The weight, or this rank's shard of it.
+            bias: What to add to the product, if anything.
 
         Returns:
-            `x @ weight.T`, without the bias.
+            `x @ weight.T + bias`.
         """
-        return self.float8_product.apply(x, weight.t(), *self.float8_configs)  # type: ignore[no-any-return]
+        y: Tensor = self.float8_product.apply(x, weight.t(), *self.float8_configs)
+        return y if bias is None else y + bias.to(y.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer.
@@ -46,8 +48,7 @@ class Float8Linear(nn.Linear):
         Returns:
             The product, plus the bias if there is one.
         """
-        y = self.product(x, self.weight)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        return self.product(x, self.weight, self.bias)
 
 
 @functools.cache

@@ -249,7 +249,7 @@ def test_ready_plans_refuse_what_they_cannot_split(comm):
     with_experts = hugging_face("llama")
     with_experts.config.base_model_tp_plan = {"layers.*.mlp": "moe_tp_experts"}
     for model, message in (
-        (hugging_face("llama", num_key_value_heads=1), "k_proj has 1 heads of 8, expected a multiple of 2"),
+        (hugging_face("llama", num_attention_heads=1, num_key_value_heads=1), "q_proj has 1 heads of 8, expected a"),
         (hugging_face("gpt2", num_attention_heads=1), "c_attn has 1 heads of 32"),
         (with_experts, r"style of 'model.layers.\*.mlp' is 'moe_tp_experts'"),
     ):

@@ -9,7 +9,8 @@ import pynccl_lite as pl
 
 from ..arrays import everyones, total
 from ..parallel import training
-from ..parallel.models import PLAN
+from ..parallel.models import PLAN, hugging_face
+from ..parallel.test_kv_heads import assert_decodes_and_learns_alike
 from ..pool import Pool
 
 RANKS = 8
@@ -54,3 +55,7 @@ def test_each_stage_trains_as_one_process_does(comm, replicate, tp):
     with pl.Mesh(comm, dp_replicate=replicate, tp=tp) as mesh, mock.patch.object(training, "ROWS", 2 * RANKS):
         prepare = (lambda model: pl.tensor_parallel(model, mesh, PLAN)) if tp > 1 else None
         training.assert_trains_alike(training.tiny(), mesh, optimizer=training.ADAMW, prepare=prepare)
+
+
+def test_a_qwen3_with_four_key_value_heads(comm):
+    assert_decodes_and_learns_alike(comm, hugging_face("qwen3", num_attention_heads=16, num_key_value_heads=4))

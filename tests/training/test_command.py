@@ -21,6 +21,7 @@ from pynccl_lite.cluster.launch.placement import Placement
 from pynccl_lite.training.config.arguments import TrainArguments, merge_config
 from pynccl_lite.training.config.plan import make_plan
 from pynccl_lite.training.display import ProgressDisplay
+from pynccl_lite.training.estimate import estimate_memory
 from pynccl_lite.training.folder import RunFolder
 from pynccl_lite.training.job import make_job
 from pynccl_lite.training.start import dry_run
@@ -106,6 +107,17 @@ def test_a_dry_run_refuses_a_model_that_cannot_be_split(tmp_path):
     pytest.raises(pl.ArgumentError, dry_run, make_job(make_plan(merged, Placement(4, "cpu", False, 60)))).match(
         "2 heads"
     )
+
+
+def test_a_dry_run_counts_the_replicas_of_key_value_heads(tmp_path):
+    def optimizer_bytes(kv_heads):
+        model = {"kwargs": {"width": 48, "layers": 1, "heads": 12, "kv_heads": kv_heads}}
+        merged = merge_config(TrainArguments(write_config(tmp_path, model=model, distributed={"tp_size": 4})))
+        return estimate_memory(make_job(make_plan(merged, Placement(4, "cpu", False, 60)))).estimated_bytes["optimizer"]
+
+    for kv_heads in (1, 2):  # a rank holds one head, as it does of four
+        assert optimizer_bytes(kv_heads) == pytest.approx(optimizer_bytes(4), abs=1)
+    pytest.raises(pl.ArgumentError, optimizer_bytes, 3).match("attention.k has 3 key-value heads of 4")
 
 
 def test_refusals_come_before_any_rank_and_before_torch(tmp_path):

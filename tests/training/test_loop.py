@@ -81,6 +81,15 @@ def test_meshes(comm, tmp_path):
     assert len(list((tmp_path / "hybrid/latest").glob("rank*"))) == 2
 
 
+@pytest.mark.sizes(4)
+def test_more_ranks_than_key_value_heads(comm, tmp_path):
+    model = {"kwargs": {"width": 32, "layers": 1, "heads": 4, "kv_heads": 2}}
+    reference = alone(comm, tmp_path, model=model)
+    split = run(comm, tmp_path, "split", model=model, distributed={"tp_size": 4})
+    assert_alike(split, reference)
+    torch.testing.assert_close(column(split, "grad_norm"), column(reference, "grad_norm"), atol=0, rtol=1e-3)
+
+
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 def test_a_resumed_run_is_the_unbroken_one(comm, tmp_path, dtype):

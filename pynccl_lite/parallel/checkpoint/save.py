@@ -99,11 +99,11 @@ class _RankFileWriter:
     def __init__(self, local: LocalState, file_name: str) -> None:
         self._local = local
         self.file_name = file_name
-        self._tensors: dict[str, Tensor] = {}
+        self._shards: dict[str, tuple[Tensor, ShardSpec]] = {}
         self._chunks: dict[str, dict[str, Any]] = {}
 
     def add(self, key: str, x: Tensor, spec: ShardSpec, *, elementwise_state: bool = False) -> dict[str, Any]:
-        """Add a tensor, unless another rank saves the same values.
+        """Add a tensor, or the part of it whose values no other rank saves.
 
         Args:
             key: Its name in the file.
@@ -120,27 +120,33 @@ class _RankFileWriter:
         if not (elementwise_state or x in layout.shard_specs):
             replica_comms.append(layout.shard)
         is_first_replica = all(comm is None or comm.rank == 0 for comm in replica_comms)
-        if x.numel() and is_first_replica and layout.is_tp_owner(spec):
-            self._tensors[key] = x
-            tp_fields = {"dim": spec.tp_shard.dim, "ranges": spec.tp_shard.ranges} if spec.tp_shard else {}
+        owned = layout.owned_part(spec)
+        if owned.numel and is_first_replica:
+            self._shards[key] = x, spec
+            tp_fields = {"dim": owned.tp_shard.dim, "ranges": owned.tp_shard.ranges} if owned.tp_shard else {}
             self._chunks[key] = {
                 "file": self.file_name,
                 "key": key,
                 **tp_fields,
-                "start": spec.start,
-                "stop": spec.stop,
+                "start": owned.start,
+                "stop": owned.stop,
             }
         return {"dtype": str(x.dtype).removeprefix("torch."), "shape": spec.full_shape, "chunks": key}
 
     def write(self) -> dict[str, Any]:
         """Write the file, if there is anything for it. Return its size and its chunks, for the manifest."""
-        if not self._tensors:
+        if not self._shards:
             return {"files": {}, "chunks": {}}
         path = self._local.folder / self.file_name
-        flats = {key: x.detach().reshape(-1).to("cpu", copy=True) for key, x in self._tensors.items()}
+        flats = {key: self._owned_values(x, spec) for key, (x, spec) in self._shards.items()}
         write_tensors(path, flats)
         chunks = {key: self._chunks[key] | {"crc32": checksums(flat)} for key, flat in flats.items()}
         return {"files": {self.file_name: path.stat().st_size}, "chunks": chunks}
+
+    def _owned_values(self, x: Tensor, spec: ShardSpec) -> Tensor:
+        flat = x.detach().reshape(-1).to("cpu", copy=True)
+        owned = self._local.layout.owned_part(spec)
+        return flat if owned.numel == spec.numel else spec.select(flat, owned)
 
 
 def _describe_optimizer(optimizer: Optimizer, local: LocalState, writer: _RankFileWriter) -> dict[str, Any]:

@@ -31,9 +31,9 @@ class BucketKey(NamedTuple):
     compute_dtype: torch.dtype
     reduce_dtype: torch.dtype
     trainable: bool
-    # What tensor parallelism replicates gets buckets of its own. Those are laid out alike on all its ranks, so that
-    # their sums are rounded alike.
-    is_tp_sharded: bool
+    # What tensor parallelism replicates, wholly or in part, gets buckets of its own. Those are laid out alike on all
+    # its ranks, so that their sums are rounded alike.
+    has_tp_replicas: bool
 
 
 class ParamInfo(NamedTuple):

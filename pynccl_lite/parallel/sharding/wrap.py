@@ -133,12 +133,12 @@ def _assign_buckets(
     for unit, parameters in owned_parameters(model, units).items():
         assignment[unit] = defaultdict(list)
         for x in parameters:
-            key = _bucket_key(x, settings, may_cast=x not in keep_dtype, is_tp_sharded=x in tp_shards)
+            key = _bucket_key(x, settings, may_cast=x not in keep_dtype, tp_shard=tp_shards.get(x))
             assignment[unit][key].append(ParamInfo(names[x], x, slots[x], tuple(x.shape), tp_shards.get(x)))
     return assignment
 
 
-def _bucket_key(x: Tensor, settings: ShardSettings, *, may_cast: bool, is_tp_sharded: bool) -> BucketKey:
+def _bucket_key(x: Tensor, settings: ShardSettings, *, may_cast: bool, tp_shard: TPShard | None) -> BucketKey:
     # What trains is updated and averaged in at least fp32.
     wide_dtype = torch.promote_types(x.dtype, torch.float32) if x.requires_grad else x.dtype
     master_dtype = compute_dtype = x.dtype
@@ -148,7 +148,8 @@ def _bucket_key(x: Tensor, settings: ShardSettings, *, may_cast: bool, is_tp_sha
     reduce_dtype = wide_dtype
     if settings.reduce_dtype and x.requires_grad and x.is_floating_point():
         reduce_dtype = settings.reduce_dtype
-    return BucketKey(master_dtype, compute_dtype, reduce_dtype, x.requires_grad, is_tp_sharded)
+    has_tp_replicas = tp_shard is None or bool(tp_shard.replicas)
+    return BucketKey(master_dtype, compute_dtype, reduce_dtype, x.requires_grad, has_tp_replicas)
 
 
 def _infos_in(by_key: dict[BucketKey, list[ParamInfo]]) -> list[ParamInfo]:
