@@ -1,7 +1,8 @@
 """What an attention module tells of its heads, by the names that models commonly use."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -9,7 +10,9 @@ _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head")
 _QUERY_HEADS = ("num_heads", "n_heads", "n_head", "nheads", "heads", "num_attention_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
 _GROUP_SIZES = ("num_key_value_groups", "num_queries_per_kv", "q_per_kv", "n_rep")
-_KEY_VALUE_LAYER = re.compile(r"(w_?|to_|linear_|proj_)?(k|v|kv|keys?|values?|key_value)(_?proj|_linear)?", re.I)
+_LAYER_NAME = r"(w_?|to_|linear_|proj_)?({})(_?proj|_linear)?"
+_QUERY_LAYER = re.compile(_LAYER_NAME.format("q|query"), re.IGNORECASE)
+_KEY_VALUE_LAYER = re.compile(_LAYER_NAME.format("k|v|kv|keys?|values?|key_value"), re.IGNORECASE)
 
 
 def head_dim(attention: nn.Module | None) -> int | None:
@@ -22,11 +25,20 @@ def counts(attention: nn.Module | None) -> dict[str, int]:
     return _integer_attributes(attention, _QUERY_HEADS + _KEY_HEADS)
 
 
-def group_sizes(attention: nn.Module | None) -> dict[str, int]:
-    """The number of query heads for each key-value head, by the attributes in which the module keeps it."""
-    return {
-        name: size for name, size in _integer_attributes(attention, _GROUP_SIZES).items() if name in vars(attention)
+def local_group_sizes(attention: nn.Module | None, local_size: Callable[[int], int]) -> dict[str, Any]:
+    """The attributes to set on a module that keeps its number of query heads for each key-value head.
+
+    Args:
+        attention: The module.
+        local_size: From that number in the full model to this rank's.
+    """
+    own = vars(attention) if attention is not None else {}
+    # The full sizes are kept too, because a later call may split another of the module's layers.
+    full = own.get("tp_full_group_sizes") or {
+        name: own[name] for name in _GROUP_SIZES if isinstance(own.get(name), int)
     }
+    local = {name: local_size(size) for name, size in full.items()}
+    return {} if local == full else {**local, "tp_full_group_sizes": full}
 
 
 def qkv_counts(attention: nn.Module | None) -> tuple[int, int, int] | None:
@@ -37,10 +49,18 @@ def qkv_counts(attention: nn.Module | None) -> tuple[int, int, int] | None:
     return (query_heads, key_heads, key_heads) if query_heads and key_heads else None
 
 
-def key_value_layers(attention: nn.Module | None) -> list[nn.Module]:
-    """The module's layers whose names say that they project keys, values or both, such as `k_proj` and `wv`."""
-    children = attention.named_children() if attention is not None else ()
-    return [layer for name, layer in children if _KEY_VALUE_LAYER.fullmatch(name)]
+def has_key_value_name(layer: nn.Module, attention: nn.Module | None) -> bool:
+    """Whether a layer's name, such as `k_proj` or `wv`, says that it projects keys, values or both."""
+    return layer in _layers_named(attention, _KEY_VALUE_LAYER)
+
+
+def is_only_projection(layer: nn.Module, attention: nn.Module | None) -> bool:
+    """Whether a layer projects the queries of a module that takes its keys and values from another, as in Gemma 3n."""
+    return layer in _layers_named(attention, _QUERY_LAYER) and not _layers_named(attention, _KEY_VALUE_LAYER)
+
+
+def _layers_named(module: nn.Module | None, pattern: re.Pattern[str]) -> list[nn.Module]:
+    return [] if module is None else [layer for name, layer in module.named_children() if pattern.fullmatch(name)]
 
 
 def _integer_attributes(module: nn.Module | None, names: Sequence[str]) -> dict[str, int]:

@@ -89,7 +89,7 @@ class Colwise(Style):
         if self.gather:
             _require_splittable(total, "outputs", world_size, evenly=False)
         elif head_dim:
-            replicas = self._replicas(widths, head_dim, module in heads.key_value_layers(parent), world_size)
+            replicas = self._replicas(widths, head_dim, heads.has_key_value_name(module, parent), world_size)
         else:
             warning = self._check_without_head_dim(widths, parent, world_size)
 
@@ -104,8 +104,11 @@ class Colwise(Style):
         if len(widths) > 1 and getattr(parent, "split_size", None) == widths[0]:
             parent_attributes["split_size"] = widths[0] // world_size
         if replicas:
-            parent_attributes |= _local_group_sizes(parent, max(replicas))
+            parent_attributes |= heads.local_group_sizes(parent, lambda size: size // max(replicas))
             return ModuleChange(layers.KeyValueMixin, shards, attributes, parent_attributes)
+        if head_dim and not self.gather and heads.is_only_projection(module, parent):
+            query_heads = total // head_dim // world_size
+            parent_attributes |= heads.local_group_sizes(parent, lambda size: min(size, query_heads))
         attributes["tp_output_sizes"] = split_sizes(total, world_size)
         return ModuleChange(layers.ColwiseMixin, shards, attributes, parent_attributes, warning)
 
@@ -231,13 +234,6 @@ def _input_dim(module: nn.Module) -> int:
     if forward.__qualname__ == "Conv1D.forward" and layers.is_transposed(module):
         return 0
     raise ArgumentError(f"is a {type(module).__name__}, expected a plain nn.Linear or Hugging Face's Conv1D")
-
-
-def _local_group_sizes(parent: nn.Module | None, replicas: int) -> dict[str, int]:
-    """The ranks that hold a key-value head divide its query heads among them."""
-    if parent is None or any(isinstance(layer, layers.KeyValueMixin) for layer in parent.children()):
-        return {}  # an earlier call has divided them
-    return {name: size // replicas for name, size in heads.group_sizes(parent).items()}
 
 
 def _ranks_per_head(count: int, what: str, world_size: int, *, is_kv: bool) -> int:

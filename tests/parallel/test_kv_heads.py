@@ -304,6 +304,18 @@ def test_ready_plans(comm, kind, kv_heads, attention):
 
 @pytest.mark.host
 @pytest.mark.sizes(4)
+def test_layers_that_use_an_earlier_layers_keys_and_values(comm):
+    sizes = {"num_attention_heads": 8, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    sizes |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "activation_sparsity_pattern": [0.0] * 4}
+    unsplit, ids = hugging_face("gemma3n_text", **sizes).double(), tokens("cpu")
+    unsplit.set_attn_implementation("eager")
+    split = pl.tensor_parallel(copy.deepcopy(unsplit), comm)
+    torch.testing.assert_close(split(ids).logits, unsplit(ids).logits)
+
+
+@pytest.mark.host
+@pytest.mark.sizes(4)
 def test_generate_with_padding_and_a_static_cache(comm):
     unsplit, ids = hugging_face("llama", num_attention_heads=8), tokens("cpu", 2, 4)
     options = {"attention_mask": torch.tensor([[0, 1, 1, 1], [1, 1, 1, 1]]), "cache_implementation": "static"}
