@@ -54,6 +54,7 @@ def prepare(device):
     class OnTheHost(cuda.NonNvmlCudaPlatform):
         device_type = "cpu"
         dispatch_key = "CPU"
+        supported_dtypes = (torch.bfloat16, torch.float32)
 
         @classmethod
         def get_device_capability(cls, device_id=0):
