@@ -63,6 +63,7 @@ class Server:
         self.comm.synchronize()  # they were made on this thread's stream, and another thread sends them
 
         def broadcast():
+            torch.cuda.set_device(tensors[0].get_device())  # a new thread has no current GPU
             for message in messages:
                 self.comm.broadcast(message, root=0)
             self.comm.synchronize()
@@ -139,7 +140,7 @@ def train_step(model, optimizer, device):
 
 
 def train(comm, args, server):
-    model = AutoModelForCausalLM.from_pretrained(args.model).train()  # maps the files; each rank copies its shards
+    model = AutoModelForCausalLM.from_pretrained(args.model).train()  # maps the files, and reads none of them yet
     pl.shard(model, comm, stage=3, param_dtype=torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     for step in range(1, args.steps + 1):
