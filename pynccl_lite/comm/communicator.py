@@ -360,13 +360,14 @@ class Communicator:
 
         Args:
             x: The rows to send.
-            out: For the rows received. It may not overlap x.
+            out: For the rows received. It may not overlap x. With `recv_sizes` it may be larger than they need: they
+                then fill its start, and the rest is untouched.
             send_sizes: The number of rows for each rank. Without it, the parts are equal.
             recv_sizes: The number of rows from each rank. It goes together with `send_sizes`.
             stream: The stream to enqueue on.
 
         Returns:
-            `out`, or else a new array of x's library.
+            All of `out`, or else a new array of x's library.
 
         Raises:
             ArgumentError: An argument is wrong. Nothing is enqueued.

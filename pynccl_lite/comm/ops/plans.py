@@ -151,7 +151,8 @@ def all_to_all(world: World, x: Buffer, out: Buffer | None, options: tuple[objec
             f"expected {sent[world.rank]} (send_sizes[{world.rank}], what this rank sends itself)"
         )
     shape = (sum(received), *x.shape[1:])
-    _check_out(out, x, math.prod(shape), f"{sum(received)} rows x {_row_length(x)}")
+    if out:
+        _check_room(out, x, sum(received))
     outgoing, incoming = _parts(x, sent), _parts(x, received)
     info = _info("all_to_all", x, sizes=_elements(x, outgoing), recv_sizes=_elements(x, incoming))
     return OpPlan(info, _sends(outgoing) + _receives(incoming), x.nbytes, incoming[-1].end, result_shape=shape)
@@ -267,6 +268,17 @@ def _checked_sizes(name: str, sizes: Any, world: World) -> list[int]:
         shown = list(sizes) if isinstance(sizes, tuple) else sizes
         raise ArgumentError(f"{name} is {shown!r}, expected {world.size} row counts, one a rank, none negative")
     return rows
+
+
+def _check_room(out: Buffer, x: Buffer, rows: int) -> None:
+    """For an `out` that may be larger than these rows of x. Its size then no longer shows rows of a wrong length."""
+    length = _row_length(x)
+    _check_out(out, x, out.size)
+    if out.size < rows * length:
+        raise ArgumentError(f"out has {out.size} elements, expected at least {rows * length} ({rows} rows x {length})")
+    lengths = [math.prod(out.shape[dimension:]) for dimension in range(1, len(out.shape) + 1)]
+    if out.size > rows * length and len(out.shape) > 1 and length not in lengths:
+        raise ArgumentError(f"out has shape {out.shape}, expected one dimension, or rows of {length} elements (like x)")
 
 
 def _check_out(out: Buffer | None, x: Buffer, size: int, reason: str = "like x") -> None:

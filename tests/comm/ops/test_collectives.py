@@ -92,6 +92,21 @@ def test_uneven_reduce_scatter_and_scatter(comm, xp):
         xp.expect(comm.scatter(x if comm.rank == root else None, root, out=out, sizes=sizes), inputs[root][mine])
 
 
+def test_uneven_all_to_all_fills_the_start_of_a_larger_out(comm, xp):
+    rank, ranks = comm.rank, range(comm.world_size)
+    for shape in ((20, 3), (61,), (2, 10, 3)):
+        expected = random_bits(7, shape, "int32")
+        out = xp.put(expected)
+        for most in (4, 2, 1):  # ever fewer rows, and at last none, so what an earlier call wrote must stay
+            rows = [[(1 + src + 2 * dst) % most for dst in ranks] for src in ranks]
+            inputs = [random_bits([most, src], (sum(rows[src]), 3), "int32") for src in ranks]
+            arriving = np.concatenate([inputs[src][sum(rows[src][:rank]) :][: rows[src][rank]] for src in ranks])
+            expected.reshape(-1)[: arriving.size] = arriving.reshape(-1)
+            sizes = {"send_sizes": rows[rank], "recv_sizes": [each[rank] for each in rows]}
+            assert comm.all_to_all(xp.put(inputs[rank]), out=out, **sizes) is out
+            xp.expect(out, expected)
+
+
 def test_uneven_all_to_all(comm, xp):
     size = comm.world_size
     rows = [[(2 * src + dst + 1) % 4 for dst in range(size)] for src in range(size)]

@@ -78,6 +78,7 @@ def test_wrong_device(comm, xp):
 
 def test_sizes_types_ranks_and_ops(comm, xp):
     x, odd = xp.blank((4, 8)), xp.blank((3,))
+    halves = {"send_sizes": [2, 2], "recv_sizes": [2, 2]}
     cases = {
         "all_gather: out has 96 elements, expected 64 (2 ranks x 32)": lambda: comm.all_gather(x, out=xp.blank((96,))),
         "all_reduce: out has 3 elements, expected 32 (like x)": lambda: comm.all_reduce(x, out=odd),
@@ -92,6 +93,10 @@ def test_sizes_types_ranks_and_ops(comm, xp):
         "sizes is [2.0, 2.0], expected": lambda: comm.reduce_scatter(x, sizes=[2.0, 2.0]),
         "sizes is {1, 3}, expected": lambda: comm.scatter(x, sizes={3, 1}),
         "sizes is 4, expected": lambda: comm.all_gather(x, sizes=4),
+        "out has 24 elements, expected at least 32": lambda: comm.all_to_all(x, out=xp.blank((3, 8)), **halves),
+        "(9, 7), expected one dimension, or rows of 8": lambda: comm.all_to_all(x, out=xp.blank((9, 7)), **halves),
+        "out has dtype int8, expected int32": lambda: comm.all_to_all(x, out=xp.blank((99, 8), "int8"), **halves),
+        "out has 40 elements, expected 32": lambda: comm.all_to_all(x, out=xp.blank((5, 8))),
         "expected both or neither": lambda: comm.all_to_all(x, send_sizes=[2, 2]),
         "recv_sizes[0] is 1, expected 2": lambda: comm.all_to_all(x, send_sizes=[2, 2], recv_sizes=[1, 2]),
         "scatter: x is None on the root": lambda: comm.scatter(None, out=x),
