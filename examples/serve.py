@@ -9,6 +9,7 @@ import argparse
 import copy
 import http.server
 import json
+import math
 import os
 import queue
 import socketserver
@@ -50,11 +51,12 @@ class Requests:
         server.server_activate()
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def next_prompt(self):
-        """None if none comes soon, so that the other ranks never wait for as long as their timeout."""
-        with suppress(queue.Empty):
-            self.current = self.current or self.waiting.get(timeout=0.1)
-        return self.current[0] if self.current else None
+    def next_prompt(self, comm):
+        while self.current is None:
+            comm.synchronize()  # raises if a rank has died meanwhile
+            with suppress(queue.Empty):
+                self.current = self.waiting.get(timeout=0.1)
+        return self.current[0]
 
     def answer(self, tokens):
         self.current[1].set_result(tokens)
@@ -70,11 +72,14 @@ def serve(comm, whole_model, requests):
     comm.barrier()
     print(f"process {os.getpid()} serves as rank {comm.rank} in generation {comm.generation}")
     while True:
-        if prompt := comm.broadcast_json(requests.next_prompt() if requests else None):
-            tokens = decoder.generate(torch.tensor([prompt], device=comm.device))
-            comm.synchronize()  # raises if a rank has failed, and the tokens are garbage
-            if requests:
-                requests.answer(tokens[0].tolist())
+        if requests:
+            prompt = comm.broadcast_json(requests.next_prompt(comm))
+        else:
+            prompt = comm.broadcast_json(None, timeout=math.inf)  # asleep until a request comes, or a rank dies
+        tokens = decoder.generate(torch.tensor([prompt], device=comm.device))
+        comm.synchronize()  # raises if a rank has failed, and the tokens are garbage
+        if requests:
+            requests.answer(tokens[0].tolist())
 
 
 def main():

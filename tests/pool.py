@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from multiprocessing.connection import wait
 
@@ -18,6 +19,7 @@ TEST_SECONDS = 120
 
 def serve(world, *pipes):
     os.environ["OMP_NUM_THREADS"] = "1"  # or torch's idle threads spin on the cores that the other ranks need
+    warnings.filterwarnings("error", ".*keys into strings", module="pynccl_lite")  # our own calls give no cause
     pipe = pipes[world.rank]
     pipe.send(os.getpid())
     comms = {world.world_size: world}

@@ -1,7 +1,6 @@
 """The public face of a communicator. Its methods check their plain arguments, and hand over to its `Core`."""
 
 import itertools
-import json
 import numbers
 import os
 import weakref
@@ -16,7 +15,7 @@ from ..errors import ArgumentError, Error
 from ..nccl import Library, UniqueId
 from ..timing import DEFAULT_TIMEOUT
 from . import agreement, bootstrap, low_latency, recovery
-from .arguments import checked_rank, checked_rank_and_size, integer
+from .arguments import checked_rank_and_size, integer
 from .arrays.device import Device, choose_device, device_at, spell_device
 from .arrays.layout import Array
 from .backends.steps import BARRIER
@@ -25,7 +24,7 @@ from .fault.announce import save_record
 from .fault.flight_recorder import OpInfo
 from .fault.handler import MeshLink
 from .membership.protocol import MAX_EXTRA_RANKS
-from .ops import fused, groups, plans, prepared
+from .ops import fused, groups, messages, plans, prepared
 from .ops.blocking import blocking_call, require_eager
 from .ops.reductions import reduce_op_name
 from .options import OnFailure, checked_options
@@ -488,39 +487,60 @@ class Communicator:
         with blocking_call(self._dispatcher, "barrier", OpInfo("barrier"), self._deadline(timeout)) as deadline:
             self._core.backend.run_on_bytes(BARRIER, bytes(4), 4, deadline)
 
-    def all_gather_json(self, value: object) -> list[Any]:
-        """Give every rank each rank's value, and wait for that.
+    def broadcast_bytes(
+        self, data: bytes | bytearray | memoryview | None, root: int = 0, timeout: float | None = None
+    ) -> bytes:
+        """Give every rank the root's bytes, and wait for that.
 
         Args:
-            value: Anything that `json.dumps` takes.
+            data: On the root, up to 1 GiB. Elsewhere it is ignored.
+            root: The rank that has the bytes.
+            timeout: Seconds that this rank waits, in place of the communicator's timeout, or `math.inf`. It then sleeps
+                until the root comes, using neither a CPU core nor the GPU. Each rank chooses its own.
 
         Returns:
-            The values in rank order, as they come back from JSON.
+            The bytes.
 
         Raises:
-            ArgumentError: The value is no JSON, or this is inside `group()` or a capture.
+            ArgumentError: An argument is wrong, or this is inside `group()` or a capture. Too many bytes are refused on
+                all ranks.
+            CollectiveTimeoutError: The root did not come in time. The communicator has then failed.
         """
-        data = _as_json(value, "all_gather_json")
-        with blocking_call(self._dispatcher, "all_gather_json", OpInfo("all_gather_json")):
-            return [json.loads(part) for part in self._core.backend.all_gather_bytes(data)]
+        return messages.broadcast_bytes(self._dispatcher, data, root, timeout)
 
-    def broadcast_json(self, value: object, root: int = 0) -> Any:
+    def broadcast_json(self, value: object, root: int = 0, timeout: float | None = None) -> Any:
         """Give every rank the root's value, and wait for that.
 
         Args:
-            value: On the root, anything that `json.dumps` takes. Elsewhere it is ignored.
+            value: On the root, anything that `json.dumps` takes, in up to 1 GiB. Elsewhere it is ignored. A dict's key
+                that is no string becomes one, with a `RuntimeWarning`.
             root: The rank that has the value.
+            timeout: As for `broadcast_bytes`.
 
         Returns:
             The value, as it comes back from JSON.
 
         Raises:
-            ArgumentError: The value is no JSON, `root` is no rank, or this is inside `group()` or a capture.
+            ArgumentError: The value is no JSON, or as for `broadcast_bytes`.
+            CollectiveTimeoutError: The root did not come in time. The communicator has then failed.
         """
-        root = checked_rank("broadcast_json: root", root, self.world_size)
-        data = _as_json(value, "broadcast_json") if self.rank == root else b""
-        with blocking_call(self._dispatcher, "broadcast_json", OpInfo("broadcast_json", root=root)):
-            return json.loads(self._core.backend.broadcast_bytes(data, root))
+        return messages.broadcast_json(self._dispatcher, value, root, timeout)
+
+    def all_gather_json(self, value: object, timeout: float | None = None) -> list[Any]:
+        """Give every rank each rank's value, and wait for that.
+
+        Args:
+            value: As for the root of `broadcast_json`.
+            timeout: As for `broadcast_bytes`, but it sleeps until all ranks have come.
+
+        Returns:
+            The values in rank order, as they come back from JSON.
+
+        Raises:
+            ArgumentError: The value is no JSON, or as for `broadcast_bytes`.
+            CollectiveTimeoutError: Not all ranks came in time. The communicator has then failed.
+        """
+        return messages.all_gather_json(self._dispatcher, value, timeout)
 
     def split(self, color: int | None, key: int | None = None) -> "Communicator | None":
         """Make a new communicator for each color, with this one's options. Every rank calls it.
@@ -811,10 +831,3 @@ def _as_tuple(sizes: Any) -> object:
     if hasattr(sizes, "tolist"):
         sizes = sizes.tolist()
     return tuple(sizes) if isinstance(sizes, Sequence) else sizes
-
-
-def _as_json(value: object, op_name: str) -> bytes:
-    try:
-        return json.dumps(value).encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(f"{op_name}: the value cannot be written as JSON: {error}") from None

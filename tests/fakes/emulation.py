@@ -48,7 +48,7 @@ def emulated_ranks(fake, size, bare_id=False, **options):
     """Gives `on_all(function, *args)`, which calls function(comm, *args) on all ranks at once. It has `.comms`."""
     parts, meeting = [None] * size, threading.Barrier(size, timeout=JOB_SECONDS)
 
-    def all_gather_bytes(backend, data):  # the stand-in for NCCL moves nothing
+    def all_gather_bytes(backend, data, deadline=None):  # the stand-in for NCCL moves nothing
         parts[backend.rank] = data
         meeting.wait()
         gathered = list(parts)

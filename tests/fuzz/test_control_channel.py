@@ -98,6 +98,8 @@ TO_THE_COORDINATOR = as_sent(
     failure={"failure": [1, "MismatchError", "they differ", [0]]},
     goodbye={"turns": TURNS, "why": None},
     waiting={"turns": TURNS},
+    sleeping={"number": 1, "root": 0},
+    arrived={"number": 1},
 )
 REPORT = TO_THE_COORDINATOR["report"]
 
@@ -136,7 +138,8 @@ FROM_THE_COORDINATOR = as_sent(
     checked={"verdict": DIAGNOSIS},
     left={"rank": 0, "turns": TURNS},
     decision={"decision": {}},
-    **{"report?": {}, "calls?": {"pages": ["0 all"], "whole": [["all", 0]]}},
+    wake={},
+    **{"arrived?": {"number": 1}, "report?": {}, "calls?": {"pages": ["0 all"], "whole": [["all", 0]]}},
 )
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from .framing import Message
 
-PROTOCOL = "pynccl_lite rendezvous 2"
+PROTOCOL = "pynccl_lite rendezvous 3"
 MAX_HELLO_BYTES = 16 << 10  # and of a greeting
 MAX_MESSAGE_BYTES = 4 << 20  # of any other
 

@@ -48,6 +48,7 @@ class Backend(ABC):
     watchdog: Watchdog | None = None
     has_thread_ranks = False  # whether its ranks are threads on one GPU, which need `together`
     buffers_sends = False  # whether a finished call may have left data in buffers that end with the communicator
+    spins = False  # whether its wait for another rank keeps a kernel running
     low_latency_bytes: int | None = None  # the largest message for our own kernels, once they are enabled
 
     def __init__(self, faults: FaultHandler) -> None:
@@ -107,20 +108,14 @@ class Backend(ABC):
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
         """Run one step from `data` to a result of `nbytes`, and wait for it."""
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+    def all_gather_bytes(self, data: bytes, deadline: Deadline | None = None) -> list[bytes]:
         """Every rank's bytes, whatever their lengths."""
-        deadline, size = self.faults.deadline(), self.world_size
+        deadline, size = deadline or self.faults.deadline(), self.world_size
         packed = self.run_on_bytes(Step("AllGather", 8), len(data).to_bytes(8, "little"), 8 * size, deadline)
         lengths = [int.from_bytes(packed[8 * rank : 8 * rank + 8], "little") for rank in range(size)]
         longest = max(lengths)
         packed = self.run_on_bytes(Step("AllGather", longest), data.ljust(longest), longest * size, deadline)
         return [packed[longest * rank : longest * rank + length] for rank, length in enumerate(lengths)]
-
-    def broadcast_bytes(self, data: bytes, root: int) -> bytes:
-        deadline = self.faults.deadline()
-        packed = self.run_on_bytes(Step("Broadcast", 8, peer=root), len(data).to_bytes(8, "little"), 8, deadline)
-        length = int.from_bytes(packed, "little")
-        return self.run_on_bytes(Step("Broadcast", length, peer=root), data, length, deadline)
 
     @abstractmethod
     def split(

@@ -51,6 +51,8 @@ class ControlClient:
         self._report_lock = threading.Lock()
         self._left: dict[int, Turns] = {}  # of some ranks that have closed
         self._looks_for_stuck_calls = False
+        self._arrived = 0  # how many calls of ops/messages.py this rank has come to
+        self._arrival_requested = 0  # the last of those that the coordinator has asked about
         self._inbox: dict[str, Message] = {}  # the last message of each kind
         self._inbox_changed = threading.Condition()
         self._coordinator_is_lost = False
@@ -140,6 +142,31 @@ class ControlClient:
         mismatch: Diagnosis | None = answer["verdict"]
         return mismatch
 
+    # Before a call of ops/messages.py
+
+    def arrive(self) -> None:
+        """Count the call, and say so if a rank sleeps until then."""
+        # `_answer_for_arrival` writes and reads these two in the opposite order, so at least one of us sends.
+        self._arrived += 1
+        if self._arrived <= self._arrival_requested:
+            self._send(Kind.ARRIVED, number=self._arrived)
+
+    def arrive_and_sleep(self, call: OpInfo, deadline: Deadline) -> None:
+        """Count the call, and wait for its root to come to it, or if it has none for all ranks."""
+        self._arrived += 1
+        self._send(Kind.SLEEPING, number=self._arrived, root=call.root)
+        if self._take(Kind.WAKE, deadline):
+            return
+        if deadline.passed:
+            raise CollectiveTimeoutError(f"{call} did not begin within {deadline}")
+        if self._waits_for_closed_rank_0():  # otherwise rank 0 finished this call before it exited, so it has begun
+            raise PeerLostError(f"{call} waits for a rank that has gone")
+
+    def _answer_for_arrival(self, number: int) -> None:
+        self._arrival_requested = max(self._arrival_requested, number)
+        if self._arrived >= number:
+            self._send(Kind.ARRIVED, number=self._arrived)
+
     # Closing
 
     def announce_closing(self) -> None:
@@ -170,6 +197,8 @@ class ControlClient:
 
     def say_goodbye(self, abort_reason: str | None) -> None:
         """With a reason, the other ranks fail, and are told it."""
+        if self._arrived:  # it cannot be asked later
+            self._send(Kind.ARRIVED, number=self._arrived)
         # Two messages, since the goodbye must arrive, and the report may be too long for a rank 0 that is not reading.
         self._send(Kind.GOODBYE, turns=self._recorder.turns() | self._activity.replays.turns(), why=abort_reason)
         if abort_reason is None:
@@ -232,6 +261,8 @@ class ControlClient:
                     self._look_for_stuck_call(None)
             case Kind.REQUEST_PROGRESS:
                 self._send_progress(Kind.PROGRESS)
+            case Kind.REQUEST_ARRIVAL:
+                self._answer_for_arrival(message["number"])
             case Kind.GOODBYE_HEARD:
                 self._note_disconnected()
         # Before the diagnosis, no subscriber means that the coordinator has not started yet.
@@ -338,6 +369,8 @@ def _parsed(message: Message) -> Message:
             message.update(pages=set(pages), whole=set(whole))
         case Kind.RANK_LEFT:
             message.update(rank=field(message["rank"], int), turns=protocol.parse_turns(message["turns"]))
+        case Kind.REQUEST_ARRIVAL:
+            field(message["number"], int)
         case Kind.AWAITED:
             list_of(message["ranks"], int)
             list_of([message["silent"], message["unsure"]], bool)

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ... import timing
-from ...cluster.rendezvous.framing import MALFORMED, Message, field, list_of
+from ...cluster.rendezvous.framing import MALFORMED, Message, ProtocolError, field, list_of
 from ...cluster.rendezvous.protocol import RankInfo
 from ...cluster.rendezvous.router import Loss, Router
 from ...errors import CollectiveTimeoutError, MismatchError, PeerLostError, name_ranks
 from . import diagnosis, protocol
 from .answers import PendingAnswers
+from .arrivals import Arrivals
 from .collector import Collector
 from .diagnosis import Diagnosis, RankFailure
 from .flight_recorder import COLLECTIVES, LEFT, OpInfo, RankReport, Turns
@@ -35,6 +36,7 @@ class Coordinator:
         self._window_checks: dict[int, tuple[int, OpInfo]] = {}  # each rank's turn and call
         self._polls_absent_ranks = False
         self._progress = Progress(self._world_size)
+        self._arrivals = Arrivals(self._world_size)
         self._left: dict[int, RankReport] = {}  # ranks that closed, each with its turns, in case no full report comes
         self._lost: dict[int, str] = {}  # ranks that died or aborted, and how
         self._early_reports: dict[int, Any] = {}  # from before a failure, and not parsed yet
@@ -93,6 +95,10 @@ class Coordinator:
                 self._check_windows(
                     rank, field(message["turn"], int), protocol.parse_call(message["call"], self._world_size)
                 )
+            case Kind.SLEEPING:
+                self._note_sleeper(rank, field(message["number"], int), message["root"])
+            case Kind.ARRIVED:
+                self._note_arrival(rank, field(message["number"], int))
             case Kind.PROGRESS:
                 self._notice_skipped_check(self._note_progress(rank, message))
             case Kind.CLOSING:
@@ -123,6 +129,19 @@ class Coordinator:
             self.infos[rank] = info
             if len(self.infos) == self._world_size:
                 self._send(0, Kind.ALL_HERE)
+
+    # Ranks that sleep until others come to a call
+
+    def _note_sleeper(self, rank: int, number: int, root: int | None) -> None:
+        if root is not None and not 0 <= field(root, int) < self._world_size:
+            raise ProtocolError
+        if to_ask := self._arrivals.add_sleeper(rank, number, root):
+            self._send_to(to_ask, Kind.REQUEST_ARRIVAL, number=number)
+        self._note_arrival(rank, number)
+
+    def _note_arrival(self, rank: int, number: int) -> None:
+        if to_wake := self._arrivals.note_arrival(rank, number):
+            self._send_to(to_wake, Kind.WAKE)
 
     # Windows
 

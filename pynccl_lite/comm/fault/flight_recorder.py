@@ -24,7 +24,10 @@ QUEUED = "queued"  # it has made a call, but its GPU is busy with earlier work
 EXCHANGING = "exchanging"  # it waits for the same ranks, though in no call of ours
 LEFT = "left"  # it has closed its communicator
 
-_ONE_WAY = ("send", "broadcast", "broadcast_json", "reduce", "gather", "scatter", "all_to_all", "replay")
+_ONE_WAY = (
+    *("send", "broadcast", "broadcast_bytes", "broadcast_json"),
+    *("reduce", "gather", "scatter", "all_to_all", "replay"),
+)
 _ENDLESS = 2**62
 SIZES_SHOWN = 16  # of an uneven call's, in a message
 

@@ -42,6 +42,12 @@ class Kind:
     # Before a collective whose place in the windows was not foreseen
     CHECK_WINDOWS = "windows"  # -> turn, call. If all ranks match, a CHECK_RESULT follows, and else a DIAGNOSIS.
 
+    # Before `broadcast_bytes` or a JSON call with a timeout of its own. These "<-" go to some ranks.
+    SLEEPING = "sleeping"  # -> number: of that call; root: the rank that it waits for, or null for all
+    REQUEST_ARRIVAL = "arrived?"  # <- number
+    ARRIVED = "arrived"  # -> number: of its last such call. It also comes unasked, before GOODBYE.
+    WAKE = "wake"  # <-
+
     # How far ranks have got. These "<-" go to one rank.
     REQUEST_PROGRESS = "progress?"  # <-
     PROGRESS = "progress"  # -> made, finished, perhaps: turns, as `Activity` tells them

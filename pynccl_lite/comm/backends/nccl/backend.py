@@ -42,6 +42,7 @@ class NcclBackend(Backend):
     """One ncclComm_t, with its streams, its watchdog and its teardown thread. `join` and `split` make one."""
 
     name = "nccl"
+    spins = True
     streams: StreamTracker
 
     def __init__(self, handle: Handle, config: Config, faults: FaultHandler, sharing: list[FaultHandler]) -> None:
