@@ -24,7 +24,7 @@ from .fault.announce import save_record
 from .fault.flight_recorder import OpInfo
 from .fault.handler import MeshLink
 from .membership.protocol import MAX_EXTRA_RANKS
-from .ops import fused, groups, messages, plans, prepared
+from .ops import blocks, fused, groups, messages, plans, prepared
 from .ops.blocking import blocking_call, require_eager
 from .ops.reductions import reduce_op_name
 from .options import OnFailure, checked_options
@@ -403,6 +403,40 @@ class Communicator:
             ArgumentError: An argument is wrong, or `src` is this rank outside a group. Nothing is enqueued.
         """
         return self._dispatcher.run(plans.recv, x, None, src, stream)
+
+    def send_blocks(self, pools: Any, indices: Any, dst: int, *, stream: Any = None) -> None:
+        """Send some rows of each pool to one rank, such as the pages of a KV cache, through a buffer of 16 MiB.
+
+        Args:
+            pools: A torch, CuPy or NumPy array, or a sequence of them, one for each layer. Each row of the first
+                dimension must be contiguous, and rows may lie apart.
+            indices: The rows to take from each pool: a list or an array of integers. One on a GPU is waited for.
+            dst: The rank that calls `recv_blocks`.
+            stream: The stream to enqueue on.
+
+        Raises:
+            ArgumentError: An argument is wrong, `dst` is this rank outside a group, or this is inside a capture.
+                Nothing is enqueued.
+            Error: It is on a GPU, and NVRTC is missing.
+        """
+        blocks.move(self._dispatcher, blocks.send_blocks, pools, indices, dst, stream)
+
+    def recv_blocks(self, pools: Any, indices: Any, src: int, *, stream: Any = None) -> None:
+        """Receive the rows that one rank sends with `send_blocks`. Other rows are untouched.
+
+        Args:
+            pools: As many as the sender has, with rows of the same bytes. Their lengths and strides may differ.
+            indices: The row of each pool that each block goes to: as many as the sender has, and none twice.
+            src: The rank that calls `send_blocks`.
+            stream: The stream to enqueue on.
+
+        Raises:
+            ArgumentError: As for `send_blocks`.
+            MismatchError: The sender has other numbers of indices or pools, or other rows. Nothing is written, and the
+                communicator has failed. On a GPU a later call raises this, such as `synchronize`.
+            Error: It is on a GPU, and NVRTC is missing.
+        """
+        blocks.move(self._dispatcher, blocks.recv_blocks, pools, indices, src, stream)
 
     def prepare(self, name: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Check a data call once, to make it many times on the same memory and stream.

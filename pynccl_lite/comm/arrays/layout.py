@@ -296,6 +296,26 @@ def read_argument(name: str, array: Any) -> tuple[int, Layout]:
         raise ArgumentError(f"{name} {problem}") from None
 
 
+def row_stride(name: str, array: Any) -> int:
+    """The bytes from one row of this argument to the next. Each row must be contiguous, though the whole need not."""
+    reader = _reader_for(array)
+    if reader in (_read_foreign, _read_immutable):
+        raise ArgumentError(f"{name} is a {type(array).__name__}, expected a torch, CuPy or NumPy array")
+    if not array.ndim:
+        raise ArgumentError(f"{name} has no dimensions, expected a first one that counts its rows")
+    if reader is _read_torch and (array.is_nested or str(array.layout) != "torch.strided"):
+        raise ArgumentError(f"{name} is nested or sparse, expected a plain dense tensor")
+    strides = [step * array.itemsize for step in array.stride()] if reader is _read_torch else array.strides
+    try:
+        _require_contiguous((min(1, len(array)), *array.shape[1:]), tuple(strides), array.itemsize)
+    except UnusableArray:
+        raise ArgumentError(
+            f"{name} has strides of {tuple(strides)} bytes for shape {tuple(array.shape)}, expected each row to be "
+            "contiguous; pass each part of a row as an array of its own, or undo a permutation"
+        ) from None
+    return int(strides[0])
+
+
 def checked_buffer(name: str, layout: Layout | None, device: int) -> Buffer | None:
     """The argument of this name, which must be on `device` if it was given at all."""
     if layout is None:

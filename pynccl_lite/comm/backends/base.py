@@ -1,8 +1,10 @@
 """What a communicator needs of the thing that moves its bytes."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_void_p
 from typing import Any, NamedTuple
@@ -67,6 +69,35 @@ class Backend(ABC):
     @abstractmethod
     def launch_together(self, batch: Sequence[tuple["Backend", Work]]) -> None:
         """Launch work of this and other backends of its class, so that none of it waits for the rest."""
+
+    @abstractmethod
+    def block_messages(self, step: Step, stream: int, buffer_number: int) -> Iterator[Work]:
+        """The plain sends or receives that move a step's blocks. Launch each before asking for the next.
+
+        Transfers that run beside each other need different buffers.
+        """
+
+    def launch_blocks(self, batch: Sequence[tuple["Backend", Work]]) -> None:
+        """`launch_together` for blocks. It goes in rounds, each with the next message to and from each peer."""
+        tracks: dict[Backend, dict[Hashable, list[Work]]] = defaultdict(lambda: defaultdict(list))
+        for backend, work in batch:
+            tracks[backend][work.steps[0].name, work.steps[0].peer].append(work)
+
+        def messages(backend: Backend, track: list[Work], buffer_number: int) -> Iterator[tuple[Backend, Work]]:
+            for work in track:
+                for message in backend.block_messages(work.steps[0], work.stream, buffer_number):
+                    yield backend, message
+
+        by_track = [
+            messages(backend, track, number)
+            for backend, own in tracks.items()
+            for number, track in enumerate(own.values())
+        ]
+        for one_round in itertools.zip_longest(*by_track):
+            self.launch_together([message for message in one_round if message])
+
+    def compile_blocks(self, steps: list[Step]) -> Bind:
+        return lambda src, dst, stream: functools.partial(self.launch_blocks, [(self, Work(steps, src, dst, stream))])
 
     def check_result(self, code: int, op_name: str) -> None:
         """Deal with a launch that returned other than 0: raise its error, or wait until it has been enqueued."""

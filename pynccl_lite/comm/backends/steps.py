@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...nccl import DataType, RedOp
+from .blocks import Blocks
 
 
 class RmsNorm(NamedTuple):
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     dst: int = 0  # bytes into the destination
     low_latency: bool = False  # whether our own kernel runs this all-reduce, and not NCCL
     norm: RmsNorm | None = None
+    blocks: Blocks | None = None  # for a send or a receive of these in place of a buffer, which takes several calls
 
 
 BARRIER = Step("AllReduce", 1, DataType.float32, RedOp.sum)
@@ -33,6 +35,10 @@ BARRIER = Step("AllReduce", 1, DataType.float32, RedOp.sum)
 
 def has_own_kernel(steps: list[Step]) -> bool:
     return any(step.low_latency or step.norm for step in steps)
+
+
+def has_blocks(steps: list[Step]) -> bool:
+    return any(step.blocks for step in steps)
 
 
 def runs_as_sends(steps: list[Step]) -> bool:

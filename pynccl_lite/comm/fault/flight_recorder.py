@@ -25,7 +25,7 @@ EXCHANGING = "exchanging"  # it waits for the same ranks, though in no call of o
 LEFT = "left"  # it has closed its communicator
 
 _ONE_WAY = (
-    *("send", "broadcast", "broadcast_bytes", "broadcast_json"),
+    *("send", "send_blocks", "broadcast", "broadcast_bytes", "broadcast_json"),
     *("reduce", "gather", "scatter", "all_to_all", "replay"),
 )
 _ENDLESS = 2**62
@@ -49,7 +49,7 @@ class OpInfo(NamedTuple):
     # JSON leaves out a None in the fields from here on.
     windows: str | None = None  # where its arrays lie, if in symmetric windows
     algorithm: str | None = None  # "low_latency" or "nccl", for an all-reduce once the former is enabled
-    row_length: int | None = None  # of all_reduce_rms_norm
+    row_length: int | None = None  # of all_reduce_rms_norm; or of one block, over all its pools
 
     def __str__(self) -> str:
         if self.operation == "replay":
@@ -64,7 +64,7 @@ class OpInfo(NamedTuple):
         if self.root is not None:
             words.append(f"with root {self.root}")
         if self.peer is not None:
-            words.append(f"{'to' if self.operation == 'send' else 'from'} rank {self.peer}")
+            words.append(f"{'to' if self.operation.startswith('send') else 'from'} rank {self.peer}")
         if self.sizes:
             words.append(f"in parts of {_shortened(self.sizes)}")
         if self.recv_sizes:
@@ -90,6 +90,8 @@ class OpInfo(NamedTuple):
         """What a call and those that it meets on other ranks have alike, though they were not compared beforehand."""
         if self.peer is None:
             return self.signature(strict=False)
+        if self.operation.endswith("_blocks"):  # these never meet a plain send or recv
+            return "blocks", self.nbytes
         # A whole replay has no size, but a checksum of its messages'.
         return self.graph if self.operation == "replay" else self.nbytes
 
@@ -219,7 +221,7 @@ class FlightRecorder:
     def peers_may_lack_data(self) -> bool:
         """Whether a call that can finish before a peer has begun it came after the last one that cannot."""
         for call, *_ in reversed(list(self.entries)):
-            if call.operation != "recv":
+            if call.operation not in ("recv", "recv_blocks"):
                 return call.operation in _ONE_WAY
         return False
 

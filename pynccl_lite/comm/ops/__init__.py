@@ -7,5 +7,6 @@ calls       the slow path, on which a call is an object that can be queued, capt
 launch      the sequence around the backend's call, at which both paths end
 order       keeping the calls of different communicators in one order, beside a side stream
 groups, prepared, blocking    `group()`, `prepare()`, and the calls that wait for their result
+blocks      `send_blocks` and `recv_blocks`
 messages    `broadcast_bytes` and the JSON calls
 """

@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 from ...errors import ArgumentError
 from ..backends.base import Backend
-from ..backends.steps import has_own_kernel, runs_as_sends
+from ..backends.blocks import overlap
+from ..backends.steps import has_blocks, has_own_kernel, runs_as_sends
 from .calls import OpCall, launch_calls, open_group
 from .claim import Claim
 from .dispatch import Dispatcher
@@ -63,6 +64,9 @@ class CallQueue:
 def _launch(calls: list[OpCall]) -> None:
     for launcher in dict.fromkeys(call.launcher for call in calls):
         launcher.faults.require_open("group")
+    moves_blocks = any(has_blocks(call.work.steps) for call in calls)
+    if moves_blocks:
+        _check_blocks(calls)
     _check_overlap(calls)
     _check_own_sends(calls)
     _check_order([call for call in calls if call.backend.name == "nccl"])
@@ -73,7 +77,23 @@ def _launch(calls: list[OpCall]) -> None:
     for name in ("nccl", "host"):
         if batch := [call for call in calls if call.backend.name == name]:
             work = [(call.backend, call.work) for call in batch]
-            launch_calls(batch, "group", functools.partial(batch[0].backend.launch_together, work))
+            launch = batch[0].backend.launch_blocks if moves_blocks else batch[0].backend.launch_together
+            launch_calls(batch, "group", functools.partial(launch, work))
+
+
+def _check_blocks(calls: list[OpCall]) -> None:
+    """Blocks go a piece at a time, so other calls could not be launched as one with them."""
+    for call in calls:
+        if not has_blocks(call.work.steps):
+            raise ArgumentError(
+                f"group: it has {call.op.name} beside send_blocks or recv_blocks, expected only those two; "
+                "make that call before the group or after it"
+            )
+    steps = [step for call in calls for step in call.work.steps]
+    written = [step.blocks for step in steps if step.blocks and step.name == "Recv"]
+    read = [step.blocks for step in steps if step.blocks and step.name == "Send"]
+    if overlap(written, read):
+        raise ArgumentError("group: a recv_blocks writes a row that another call uses, expected separate rows")
 
 
 def _check_overlap(calls: list[OpCall]) -> None:

@@ -5,7 +5,7 @@ import functools
 import json
 import socket
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from ...arrays.empty import checked_shape, is_torch_dtype, numpy_dtype
 from ...fault.handler import FaultHandler, shared_deadline
 from ...lifecycle import Lifecycle
 from ..base import Backend, Bind, MakeFaultHandler, Work
-from ..steps import Step
+from ..steps import Step, has_blocks
+from .blocks import block_messages
 from .reduce import reduce_parts
 from .sockets import Transfer, connect_peers, exchange, private_listener
 
@@ -100,7 +101,12 @@ class HostBackend(Backend):
             peer.connection.close()
 
     def compile(self, steps: list[Step]) -> Bind:
+        if has_blocks(steps):
+            return self.compile_blocks(steps)
         return lambda src, dst, stream: functools.partial(self.launch_together, [(self, Work(steps, src, dst, stream))])
+
+    def block_messages(self, step: Step, stream: int, buffer_number: int) -> Iterator[Work]:
+        return block_messages(step)
 
     def run_on_bytes(self, step: Step, data: bytes, nbytes: int, deadline: Deadline) -> bytes:
         source = np.frombuffer(data, np.uint8)

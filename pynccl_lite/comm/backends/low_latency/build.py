@@ -31,11 +31,16 @@ def rms_norm_module(gpu: Gpu) -> Module:
     return _module(gpu, "rms_norm.cu", [f"rms_norm_{dtype.name}" for dtype in abi.NORM_DTYPES])
 
 
-def _module(gpu: Gpu, source: str, names: list[str], *macros: str) -> Module:
+def blocks_module(gpu: Gpu) -> Module:
+    return _module(gpu, "blocks.cu", ["copy_blocks"], may_start_early=False)
+
+
+def _module(gpu: Gpu, source: str, names: list[str], *macros: str, may_start_early: bool = True) -> Module:
     key = gpu.index, source, *macros
     if key not in _loaded:
         architecture = f"sm_{gpu.compute_major}{gpu.compute_minor}"
-        _loaded[key] = Module(gpu, cubin(source, architecture, driver.version() // 1000, *macros), names)
+        image = cubin(source, architecture, driver.version() // 1000, *macros)
+        _loaded[key] = Module(gpu, image, names, may_start_early=may_start_early)
     return _loaded[key]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
@@ -21,8 +21,9 @@ from ...lifecycle import Lifecycle
 from ..base import Backend, Bind, Enqueue, MakeFaultHandler, Work
 from ..low_latency import build, grid
 from ..low_latency.team import Team
-from ..steps import BARRIER, Step, as_sends_and_receives, has_own_kernel, runs_as_sends
+from ..steps import BARRIER, Step, as_sends_and_receives, has_blocks, has_own_kernel, runs_as_sends
 from . import memory
+from .blocks import BlockPacker
 from .handle import Handle, run_in_thread
 from .launch_gate import LaunchGate
 from .mem_pool import MemPool
@@ -60,6 +61,7 @@ class NcclBackend(Backend):
         self.team: Team | None = None  # our own kernels, from when they can be launched until they are retired
         self._may_use_copy_engines = config.CTAPolicy not in (abi.UNSET, 0) or "NCCL_CTA_POLICY" in settings()
         self._mem_pool: MemPool | None = None
+        self._packer: BlockPacker | None = None  # from the first call with blocks
         self._config = config  # NCCL keeps pointers to its strings
         self._sharing = sharing
         self._function: Callable[[str], Callable[..., int]] = functools.cache(self.library.bare)
@@ -119,6 +121,9 @@ class NcclBackend(Backend):
     # Launching
 
     def compile(self, steps: list[Step]) -> Bind:
+        if has_blocks(steps):
+            self._packer = self._packer or BlockPacker(self.gpu)
+            return self.compile_blocks(steps)
         if has_own_kernel(steps):
             return self._compile_with_own_kernel(steps[0])
         binds = self.compile_each(steps)
@@ -206,6 +211,10 @@ class NcclBackend(Backend):
             for bind in backend.compile_each(steps):
                 (last_part if goes_last else part).append(bind(src, dst, stream))
         self._launch_part(part + last_part, batch)
+
+    def block_messages(self, step: Step, stream: int, buffer_number: int) -> Iterator[Work]:
+        assert self._packer
+        return self._packer.messages(step, stream, buffer_number)
 
     def _launch_part(self, part: list[Enqueue], batch: Sequence[tuple[Backend, Work]]) -> None:
         if code := self._in_group(part):
@@ -301,6 +310,7 @@ class NcclBackend(Backend):
         self.streams.sweep()
         began = time.monotonic()
         while not self.streams.release_finished():
+            self._poll_blocks()
             self.handle.poll_async_error()
             if deadline.passed:
                 self._time_out_own_kernels(deadline)
@@ -308,8 +318,14 @@ class NcclBackend(Backend):
             waited = time.monotonic() - began
             if waited > 0.02:  # spin through a short wait, and lengthen a long one by half a percent at most
                 time.sleep(min(waited / 200, 0.005))
+        self._poll_blocks()
         self.handle.poll_async_error()  # a stopped kernel finishes like any other
         self._poll_own_kernels()
+
+    def _poll_blocks(self) -> None:
+        if self._packer and (mismatch := self._packer.failure()):
+            self.faults.lifecycle.note_results_lost()
+            raise mismatch
 
     def _own_kernel_has_failed(self) -> bool:
         # One that fails while they are being tested leaves the communicator as it was.
@@ -331,6 +347,7 @@ class NcclBackend(Backend):
     def _poll_from_watchdog(self) -> None:
         if (team := self.team) and self.faults.control and (closed := self.faults.control.ranks_that_left()):
             team.note_closed(closed)
+        self._poll_blocks()
         self._poll_own_kernels()
         if self.handle.blocking:  # a nonblocking communicator may be asked only by the thread that calls it
             self.handle.poll_async_error()
@@ -409,6 +426,8 @@ class NcclBackend(Backend):
             self._mem_pool.release()
         for _, address in self._staging:
             self.gpu.free(address)
+        if self._packer:
+            self._packer.free()
         if self.watchdog:
             self.watchdog.free()
         self.streams.sweep()

@@ -36,6 +36,12 @@ def test_every_kernel_compiles_and_its_warps_reconverge(architecture, tmp_path):
                 assert re.search(r"\b(ACQBULK|LDG|STG|ATOMG?|LD|ST)\b", "\n".join(lines))[0] == "ACQBULK", name
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_the_kernel_for_blocks_compiles_and_moves_16_bytes_at_a_time(architecture, tmp_path):
+    kernels = disassemble(build.cubin("blocks.cu", architecture, MAJOR), tmp_path)
+    assert re.search(r"\bSTG?\.E\.128", "\n".join(kernels["copy_blocks"]))
+
+
 @pytest.mark.parametrize(
     ("before_the_shuffle", "is_diverged"),
     [("NOP", True), ("BSYNC B1", True), ("BSYNC B0", False), ("WARPSYNC.ALL", False)],

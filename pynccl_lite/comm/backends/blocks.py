@@ -1,0 +1,79 @@
+"""The memory that `send_blocks` and `recv_blocks` move, and the header by which their two sides are compared."""
+
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...errors import MismatchError
+
+_LAYOUT = struct.Struct("5Q")
+_MARK = int.from_bytes(b"pyblocks", "little")
+
+HEADER_BYTES = _LAYOUT.size
+
+
+class Pool(NamedTuple):
+    """An array whose rows are each contiguous."""
+
+    address: int
+    stride: int  # bytes from one row to the next
+    row_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The same rows of each of some pools. They travel pool after pool, behind a header of a fixed size."""
+
+    pools: list[Pool]
+    indices: Any  # NumPy's, of int64
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.indices) * sum(pool.row_bytes for pool in self.pools)
+
+    def header(self) -> bytes:
+        """What both sides must have alike."""
+        sizes = [pool.row_bytes for pool in self.pools]
+        return _LAYOUT.pack(_MARK, len(self.indices), len(sizes), sum(sizes), zlib.crc32(repr(sizes).encode()))
+
+
+def mismatch(peer: int, received: bytes, expected: bytes) -> MismatchError:
+    """For a receiver whose sender's header is not its own."""
+    theirs, ours = _describe(received), _describe(expected)
+    if theirs == ours:
+        theirs = "pools whose rows have other sizes, or come in another order"
+    return MismatchError(f"recv_blocks: this rank expects {ours}, but rank {peer} sent {theirs}", [peer])
+
+
+def _describe(header: bytes) -> str:
+    mark, count, pools, row_bytes, _ = _LAYOUT.unpack(header)
+    if mark != _MARK:
+        return "something other than blocks"
+    return f"{count} blocks of {row_bytes} bytes in {pools} {'pool' if pools == 1 else 'pools'}"
+
+
+def overlap(written: Sequence[Blocks], read: Sequence[Blocks]) -> bool:
+    """Whether a row that is written shares memory with any other of these rows."""
+    starts, ends = _sorted_edges(written)
+    if (starts[1:] < ends[:-1]).any():
+        return True
+    # Each read row that ends before a written one has also started before it, and any more that have started meet it.
+    read_starts, read_ends = _sorted_edges(read)
+    return bool(read and (read_starts.searchsorted(ends) > read_ends.searchsorted(starts, "right")).any())
+
+
+def _sorted_edges(calls: Sequence[Blocks]) -> tuple[Any, Any]:
+    """The addresses at which the rows start, and those at which they end."""
+    import numpy
+
+    starts, ends = [numpy.empty(0, numpy.int64)], [numpy.empty(0, numpy.int64)]
+    for blocks in calls:
+        if pools := sorted(pool for pool in blocks.pools if pool.row_bytes):
+            address, stride, row_bytes = numpy.array(pools, numpy.int64).T[:, :, None]
+            own_starts = address + stride * numpy.sort(blocks.indices)
+            starts.append(own_starts.ravel())
+            ends.append((own_starts + row_bytes).ravel())
+    # They are nearly in order, which this kind of sort is quick at.
+    return numpy.sort(numpy.concatenate(starts), kind="stable"), numpy.sort(numpy.concatenate(ends), kind="stable")
