@@ -1,5 +1,6 @@
 """The memory that `send_blocks` and `recv_blocks` move, and the header by which their two sides are compared."""
 
+import itertools
 import struct
 import zlib
 from collections.abc import Sequence
@@ -56,12 +57,34 @@ def _describe(header: bytes) -> str:
 
 def overlap(written: Sequence[Blocks], read: Sequence[Blocks]) -> bool:
     """Whether a row that is written shares memory with any other of these rows."""
+    if not written or (len(written) == 1 and not read and _are_plainly_apart(written[0])):
+        return False
     starts, ends = _sorted_edges(written)
     if (starts[1:] < ends[:-1]).any():
         return True
     # Each read row that ends before a written one has also started before it, and any more that have started meet it.
     read_starts, read_ends = _sorted_edges(read)
     return bool(read and (read_starts.searchsorted(ends) > read_ends.searchsorted(starts, "right")).any())
+
+
+def _are_plainly_apart(blocks: Blocks) -> bool:
+    """The usual case, told without a look at each row: no index repeats, and one pool ends before the next begins."""
+    indices = set(blocks.indices.tolist())
+    if len(indices) < len(blocks.indices):
+        return False
+    pools: list[Pool] = []
+    for pool in sorted(blocks.pools):
+        last = pools[-1] if pools else None
+        if last and last.stride == pool.stride and last.row_bytes <= pool.address - last.address < pool.stride:
+            # Their rows alternate, as keys and values may, and so count as one wider row.
+            pools[-1] = last._replace(row_bytes=pool.address - last.address + pool.row_bytes)
+        else:
+            pools.append(pool)
+    highest = max(indices, default=0)
+    return all(pool.row_bytes <= pool.stride for pool in pools) and all(
+        pool.address + highest * pool.stride + pool.row_bytes <= following.address
+        for pool, following in itertools.pairwise(pools)
+    )
 
 
 def _sorted_edges(calls: Sequence[Blocks]) -> tuple[Any, Any]:

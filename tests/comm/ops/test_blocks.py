@@ -234,15 +234,16 @@ def test_overlap_against_sets_of_bytes():
     rng, outcomes = np.random.default_rng(0), set()
 
     def draw():
-        pools = [Pool(*map(int, rng.integers((100, -9, 0), (200, 10, 4)))) for _ in range(rng.integers(1, 3))]
-        return Blocks(pools, rng.integers(8, size=rng.integers(3)))
+        layouts = rng.integers(100, 130, 3), rng.choice([-5, 0, 2, 9, 9, 9, 9], 3), rng.integers(5, size=3)
+        pools = [Pool(*map(int, each)) for each in zip(*layouts, strict=True)]
+        return Blocks(pools[: rng.integers(1, 4)], rng.integers(4, size=rng.integers(3)))
 
     def addresses(calls):
         rows = [(pool, index) for blocks in calls for pool in blocks.pools for index in blocks.indices]
         return [pool.address + index * pool.stride + byte for pool, index in rows for byte in range(pool.row_bytes)]
 
-    for _ in range(2000):
-        written, read = [draw() for _ in range(rng.integers(3))], [draw() for _ in range(rng.integers(3))]
+    for _ in range(10_000):
+        written, read = ([draw() for _ in range(rng.choice(counts))] for counts in ([0, 1, 1, 1, 2], [0, 0, 0, 1, 2]))
         own = addresses(written)
         expected = len(set(own)) < len(own) or not set(own).isdisjoint(addresses(read))
         assert overlap(written, read) == expected
