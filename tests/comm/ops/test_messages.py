@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ import pynccl_lite as pl
 from pynccl_lite.comm.fault.arrivals import Arrivals
 from pynccl_lite.comm.ops import messages
 
-from ...jobs import ends_with, fresh, patient, run_job, short_timeout, until
+from ...jobs import ends_with, fresh, meet_as_threads, patient, run_job, short_timeout, until
 
 # On the CPU, `spins` makes the host engine wait as NCCL's does, over the control channel.
 EACH_WAY = pytest.mark.parametrize(
@@ -240,6 +241,24 @@ def test_the_host_engine_needs_no_control_channel(comm):
         if own.rank == 1:
             with ends_with(pl.PeerLostError, 5, [0]):
                 own.broadcast_bytes(None, timeout=math.inf)
+
+
+def test_nccl_hears_nothing_of_a_follower_until_its_root_comes(fake):
+    root, follower = meet_as_threads(2, timeout=0.5)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(follower.broadcast_bytes, None, timeout=math.inf)
+        time.sleep(1)
+        assert not (waiting.done() or fake.calls("ncclBroadcast"))
+        root.broadcast_bytes(b"")
+        waiting.result(10)
+        assert len(fake.calls("ncclBroadcast")) == 2
+
+        waiting = thread.submit(follower.all_gather_json, None, timeout=math.inf)
+        until(lambda: follower.history()[-1]["operation"] == "all_gather_json")
+        root.close()
+        with ends_with(pl.PeerLostError, 10, [0]):
+            waiting.result(10)
+        assert not fake.calls("ncclAllGather")
 
 
 def test_from_a_bare_id_waiting_for_ever_warns(fake):
