@@ -76,8 +76,13 @@ def shared_gpu_variables(share_gpu: ShareGpu, rank: int) -> dict[str, str]:
         raise ArgumentError('ranks that a launcher starts are processes; only spawn and bench can share as "threads"')
     if share_gpu is True and Library().version_code >= MULTI_RANK_SINCE:
         return {MULTI_RANK_VARIABLE: "1", **loopback_variables()}
-    # Any NCCL accepts them if it believes them to be on different machines.
-    return {"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}", "NCCL_IB_DISABLE": "1", **loopback_variables()}
+    # Any NCCL accepts them if it believes them to be on different machines. The process id keeps two jobs' ranks
+    # apart, so that they can `connect`.
+    return {
+        "NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}-{os.getpid()}",
+        "NCCL_IB_DISABLE": "1",
+        **loopback_variables(),
+    }
 
 
 def share_gpu_in_force() -> ShareGpu:

@@ -314,7 +314,7 @@ def test_only_share_gpu_changes_the_environment(fake):
     assert dict(os.environ) == before
     assert pl.init(share_gpu=True).device == "cuda:0"
     changed = {name: value for name, value in os.environ.items() if before.get(name) != value}
-    assert changed == {"NCCL_HOSTID": f"{socket.gethostname()}-rank-0", "NCCL_IB_DISABLE": "1"}
+    assert changed == {"NCCL_HOSTID": f"{socket.gethostname()}-rank-0-{os.getpid()}", "NCCL_IB_DISABLE": "1"}
 
 
 def test_broken_driver_or_nccl_is_never_a_move_to_the_cpu(fake):
