@@ -43,6 +43,7 @@ def commands(out, gpus):
         **({"algorithms": race} if gpus > 1 or threads_can_run() else {}),
         "call-cost": (HERE / "call_cost.py", "--ranks", 1, max(2, gpus), "--plot", out / "call-cost.png"),
         "inference": (HERE / "inference.py",),
+        "weight-sync": (HERE / "weight_sync.py",),
         "blocks": (HERE / "blocks.py",),
         "recovery": (HERE / "recovery.py",),
         "train-step": (HERE / "train_step.py", "--ranks", gpus),

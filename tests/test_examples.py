@@ -184,6 +184,17 @@ def test_weight_sync(device):
     assert len(served) == 3 and served == trained and served[2] < served[0]
 
 
+@ON_EACH_DEVICE
+def test_train_and_serve(device):
+    address = f"127.0.0.1:{free_port()}"
+    env = {"CUDA_VISIBLE_DEVICES": "" if device == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    env["PYNCCL_LITE_TOKEN"] = os.urandom(16).hex()
+    both = [start(EXAMPLES / "train_and_serve.py", role, address, env=env) for role in ("server", "trainer")]
+    served, _ = (finish(each).stdout for each in both)
+    losses = [float(loss) for loss in re.findall(r"the logits are the trainer's, and their loss is (\S+)", served)]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.5
+
+
 @pytest.mark.sizes(2)
 def test_train_sharded(run_example):
     lines = run_example("train_sharded.py").splitlines()

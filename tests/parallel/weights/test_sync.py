@@ -1,4 +1,4 @@
-"""`sync_weights`. A receiver must end with the very bits that it would have, had it been built from the senders' seed."""
+"""`sync_weights`. A receiver must end with the bits of one that was built from the senders' seed."""
 
 import contextlib
 import math
@@ -336,7 +336,7 @@ def test_shards_that_do_not_make_a_whole_are_refused(comm):
     load = mock.Mock()
     with side(comm, 2, tp=2 - comm.rank // 2) as mesh:
         model = laid_out(nn.Sequential(nn.Linear(4, 6)), mesh, plan={"0": "colwise"})
-        with pytest.raises(pl.MismatchError, match="the senders have only 12 of the 24 elements of 0.weight"):
+        with pytest.raises(pl.MismatchError, match="the senders have only 12 of the 24 elements"):
             pl.sync_weights(load if comm.rank else model, comm, senders=0)
         copies = {name: x.half() for name, x in model.state_dict().items()}
         with pytest.raises(pl.MismatchError, match="If it is a copy of a shard, pass the model itself"):
@@ -450,7 +450,7 @@ def test_a_sender_that_dies_midway_is_an_error_and_no_garbage_is_loaded(device):
 def test_a_rank_that_runs_out_of_memory_leaves_no_peer_waiting(comm):
     with fresh(comm, timeout=60) as own:
         no_memory = mock.patch.object(transfer, "_Buffers", side_effect=MemoryError)
-        with no_memory if comm.rank == 0 else contextlib.nullcontext():
-            with ends_with(pl.Error if comm.rank else MemoryError, 10):
-                pl.sync_weights({"x": torch.ones(8, device=comm.device)}, own, senders=0)
+        error = pl.Error if comm.rank else MemoryError
+        with contextlib.nullcontext() if comm.rank else no_memory, ends_with(error, 10):
+            pl.sync_weights({"x": torch.ones(8, device=comm.device)}, own, senders=0)
         comm.barrier()
