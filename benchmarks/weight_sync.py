@@ -8,6 +8,7 @@ tensor, cast before the gather. The ways take turns. A time is the slowest rank'
 
 import argparse
 import contextlib
+import gc
 import statistics
 import tempfile
 import time
@@ -74,6 +75,7 @@ class Side:
         if self.is_server:
             for x in self.model.parameters():
                 x.zero_()
+        gc.collect()  # or a full collection falls into some samples
         self.comm.barrier()
         torch.cuda.reset_peak_memory_stats()
         before, began = torch.cuda.memory_allocated(), time.perf_counter()
