@@ -1,13 +1,12 @@
 """`sync_weights` from 2 ZeRO-3 ranks to a 2-way tensor-parallel server, beside FSDP2. Needs a GPU and transformers.
 
-    python benchmarks/weight_sync.py [--share-gpu auto]
+    python benchmarks/weight_sync.py
 
 The trainers hold float32, and the server bfloat16. FSDP2's way is `full_tensor()` and a torch broadcast for each
 tensor, cast before the gather. The ways take turns. A time is the slowest rank's, and every sync's values are checked.
 """
 
 import argparse
-import contextlib
 import gc
 import statistics
 import tempfile
@@ -115,25 +114,29 @@ def fsdp2_way(comm, side):
     return receive if side.is_server else send
 
 
+def show(comm, text):
+    if comm.rank == 0:
+        print(text, flush=True)
+
+
 def race(comm, own, rounds):
     side = Side(comm, own, llama(comm.device))
-    ways = {
-        "FSDP2's `full_tensor()` and a broadcast": fsdp2_way(comm, side),
-        "`sync_weights`": side.sync,
-        "`sync_weights` to a function": side.sync_to_function,
-    }
+    ways = {"FSDP2's `full_tensor()` and a broadcast": fsdp2_way(comm, side), "`sync_weights`": side.sync}
     samples = {name: [] for name in ways}
-    for _ in range(1 + rounds):  # the first connects, and makes the schedules
+    for _ in range(1 + rounds):  # the first connects, and makes the schedule
         for name, sync in ways.items():
             samples[name].append(side.measure(sync))
-    rows = {
-        name: (statistics.median(s for s, _ in each[1:]), max(m for _, m in each)) for name, each in samples.items()
-    }
-    return rows, side.received_over_kept()
+    show(comm, "\n| way | seconds | most extra memory, MiB |\n|---|--:|--:|")
+    medians = [statistics.median(seconds for seconds, _ in each[1:]) for each in samples.values()]
+    for (name, each), seconds in zip(samples.items(), medians, strict=True):
+        show(comm, f"| {name} | {seconds:.2f} | {max(memory for _, memory in each) / MIB:.0f} |")
+    seconds, memory = side.measure(side.sync_to_function)
+    show(comm, f"| `sync_weights` to a function, once | {seconds:.2f} | {memory / MIB:.0f} |")
+    show(comm, f"\n`sync_weights` is {medians[0] / medians[1]:.2f} times faster.")
+    show(comm, f"A server rank receives {side.received_over_kept():.4f} times the bytes that it keeps.")
 
 
 def scale(comm, own, tensors, rounds):
-    """Seconds for the first sync and for a later one, and a first one's bytes of GPU memory and of Python's."""
     side = Side(comm, own, small_layers(comm.device, tensors), {"*.*": "colwise"})
     first, memory = side.measure(side.sync)
     later = statistics.median(side.measure(side.sync)[0] for _ in range(rounds))
@@ -141,45 +144,29 @@ def scale(comm, own, tensors, rounds):
     pl.sync_weights(side.model, comm, senders=TRAINERS, dtype=DTYPE, buffer_bytes=2**27 + 16)  # another schedule
     python_memory = max(comm.all_gather_json(tracemalloc.get_traced_memory()[1]))
     tracemalloc.stop()
-    return first, later, memory, python_memory
+    show(comm, f"| {tensors} | {first:.2f} | {later:.2f} | {memory / MIB:.0f} | {python_memory / MIB:.1f} |")
 
 
 def run(comm, folder, rounds):
+    show(comm, f"{torch.cuda.get_device_name()}, NCCL {pl.nccl.Library().version}, torch {torch.__version__}")
+    if sharing := gpu_sharing(comm):
+        show(comm, sharing.label(4))
     dist.init_process_group("nccl", store=dist.FileStore(f"{folder}/store", 4), rank=comm.rank, world_size=4)
-    with contextlib.ExitStack() as stack:
-        stack.callback(dist.destroy_process_group)
-        own = stack.enter_context(comm.split(int(comm.rank in SERVERS)))
-        results = race(comm, own, rounds), {count: scale(comm, own, count, rounds) for count in (300, 3000)}
-    return *results, gpu_sharing(comm)
+    with comm.split(int(comm.rank in SERVERS)) as own:
+        race(comm, own, rounds)
+        show(comm, f"\n| tensors | first sync, s | later, s | extra GPU memory, MiB | Python's, MiB |\n{'|--:' * 5}|")
+        for tensors in (300, 3000):
+            scale(comm, own, tensors, rounds)
+    dist.destroy_process_group()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--share-gpu",
-        choices=("sockets", "auto"),
-        default="sockets",
-        help="with fewer than 4 GPUs; auto is peer-to-peer, for which torch must load NCCL 2.30.3 or later too",
-    )
     options = parser.parse_args()
-    share_gpu = torch.cuda.device_count() < 4 and (options.share_gpu == "auto" or "sockets")
+    share_gpu = torch.cuda.device_count() < 4 and "sockets"  # the one transport that torch's own NCCL is sure to have
     with tempfile.TemporaryDirectory() as folder:
-        results = pl.spawn(run, 4, (folder, options.rounds), device="cuda", share_gpu=share_gpu, timeout=120)
-    (rows, received), scaling, sharing = results[0]
-    print(f"{torch.cuda.get_device_name()}, NCCL {pl.nccl.Library().version}, torch {torch.__version__}")
-    if sharing:
-        print(sharing.label(4))
-    peer_seconds, _ = next(iter(rows.values()))
-    print("\n| way | seconds | times faster | most extra memory, MiB |\n|---|--:|--:|--:|")
-    for name, (seconds, memory) in rows.items():
-        print(f"| {name} | {seconds:.3f} | {peer_seconds / seconds:.2f} | {memory / MIB:.0f} |")
-    print(f"\nA server rank receives {received:.4f} times the bytes that it keeps.")
-    print(
-        "\n| tensors | first sync, s | later ones, s | extra GPU memory, MiB | Python's, MiB |\n|--:|--:|--:|--:|--:|"
-    )
-    for count, (first, later, memory, python_memory) in scaling.items():
-        print(f"| {count} | {first:.3f} | {later:.3f} | {memory / MIB:.0f} | {python_memory / MIB:.1f} |")
+        pl.spawn(run, 4, (folder, options.rounds), device="cuda", share_gpu=share_gpu, timeout=120)
 
 
 if __name__ == "__main__":
