@@ -12,7 +12,8 @@ _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", 
 _GROUP_SIZES = ("num_key_value_groups", "num_queries_per_kv", "q_per_kv", "n_rep")
 _LAYER_NAME = r"(w_?|to_|linear_|proj_)?({})(_?proj|_linear)?"
 _QUERY_LAYER = re.compile(_LAYER_NAME.format("q|query"), re.IGNORECASE)
-_KEY_VALUE_LAYER = re.compile(_LAYER_NAME.format("k|v|kv|keys?|values?|key_value"), re.IGNORECASE)
+_KEY_OR_VALUE_LAYER = re.compile(_LAYER_NAME.format("k|v|keys?|values?"), re.IGNORECASE)
+_KEY_AND_VALUE_LAYER = re.compile(_LAYER_NAME.format("kv|key_value"), re.IGNORECASE)
 
 
 def head_dim(attention: nn.Module | None) -> int | None:
@@ -51,12 +52,20 @@ def qkv_counts(attention: nn.Module | None) -> tuple[int, int, int] | None:
 
 def has_key_value_name(layer: nn.Module, attention: nn.Module | None) -> bool:
     """Whether a layer's name, such as `k_proj` or `wv`, says that it projects keys, values or both."""
-    return layer in _layers_named(attention, _KEY_VALUE_LAYER)
+    return layer in _layers_named(attention, _KEY_OR_VALUE_LAYER) or has_fused_name(layer, attention)
+
+
+def has_fused_name(layer: nn.Module, attention: nn.Module | None) -> bool:
+    """Whether a layer's name, such as `kv_proj`, says that it projects both keys and values."""
+    return layer in _layers_named(attention, _KEY_AND_VALUE_LAYER)
 
 
 def is_only_projection(layer: nn.Module, attention: nn.Module | None) -> bool:
     """Whether a layer projects the queries of a module that takes its keys and values from another, as in Gemma 3n."""
-    return layer in _layers_named(attention, _QUERY_LAYER) and not _layers_named(attention, _KEY_VALUE_LAYER)
+    if attention is None or layer not in _layers_named(attention, _QUERY_LAYER):
+        return False
+    projections = [child for child in attention.children() if any(x.ndim > 1 for x in child.parameters())]
+    return len(projections) <= 2  # that of the queries, and that of the output
 
 
 def _layers_named(module: nn.Module | None, pattern: re.Pattern[str]) -> list[nn.Module]:

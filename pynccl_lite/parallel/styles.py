@@ -90,6 +90,11 @@ class Colwise(Style):
             _require_splittable(total, "outputs", world_size, evenly=False)
         elif head_dim:
             replicas = self._replicas(widths, head_dim, heads.has_key_value_name(module, parent), world_size)
+            if replicas and len(widths) == 1 and not self.kv and heads.has_fused_name(module, parent):
+                raise ArgumentError(
+                    "has both keys and values, and too few heads to give each rank its own. Expected "
+                    "'packed_colwise', or Colwise(kv=True) with a head_dim that spans a key and its value"
+                )
         else:
             warning = self._check_without_head_dim(widths, parent, world_size)
 

@@ -400,3 +400,38 @@ def test_the_owned_parts_of_all_shards_hold_each_element_once(replicas, dim, dat
                 assert torch.equal(spec.select(spec.shard_of(full), owned), owned.shard_of(full))
                 owned_elements += owned.shard_of(full).tolist()
     assert sorted(owned_elements) == list(range(full.numel()))
+
+
+class FusedKeysAndValues(nn.Module):
+    """Eight query heads on one key-value head, whose layer has the given name."""
+
+    head_dim = 2
+
+    def __init__(self, name):
+        super().__init__()
+        torch.manual_seed(0)
+        self.name, self.n_rep = name, 8
+        self.q, self.out = nn.Linear(8, 16), nn.Linear(16, 8)
+        self.add_module(name, nn.Linear(8, 4))
+
+    def forward(self, x):
+        q, kv = self.q(x).unflatten(-1, (-1, 2)).transpose(0, 1), getattr(self, self.name)(x)
+        k, v = (each.expand(self.n_rep, -1, -1) for each in (kv[:, :2], kv[:, -2:]))
+        return self.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(0, 1).flatten(1))
+
+
+@pytest.mark.host
+@pytest.mark.sizes(4)
+def test_a_layer_with_both_keys_and_values_needs_its_parts(comm):
+    model, x = FusedKeysAndValues("kv_proj"), torch.randn(5, 8)
+    expected, plan = model(x), {"q": "colwise", "out": "rowwise"}
+    with pytest.raises(pl.ArgumentError, match=r"kv_proj has both keys and values.*'packed_colwise'"):
+        pl.tensor_parallel(model, comm, plan | {"kv_proj": "colwise"})
+    torch.testing.assert_close(pl.tensor_parallel(model, comm, plan | {"kv_proj": "packed_colwise"})(x), expected)
+
+
+@pytest.mark.host
+@pytest.mark.sizes(4)
+def test_a_plan_that_keeps_keys_and_values_whole_changes_no_group_size(comm):
+    plan = {"q": "colwise", "shared": pl.parallel.Replicated(), "out": "rowwise"}
+    assert pl.tensor_parallel(FusedKeysAndValues("shared"), comm, plan).n_rep == 8
