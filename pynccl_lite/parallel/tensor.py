@@ -12,7 +12,7 @@ from ..errors import ArgumentError
 from . import layers
 from .plans import TPPlan, parent_path, plan_for, styles_by_path
 from .styles import ModuleChange, Style
-from .tp_shard import TPShard, split_models, tp_shards_of
+from .tp_shard import TPShard, split_modules, tp_shards_of
 from .weights import broadcast_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,7 +53,6 @@ def tensor_parallel(model: Model, mesh: Mesh | Communicator, plan: TPPlan | None
         _shrink_to_shard(parameter, shard)
     for path, change in changes.items():
         _apply_change(model, path, change, styles[path], comm)
-    split_models[id(model)] = model
 
     messages = {change.warning for change in changes.values()}
     messages.add(_unset_buffers_warning(model))
@@ -153,6 +152,7 @@ def _apply_change(model: nn.Module, path: str, change: ModuleChange, style: Styl
     module = model.get_submodule(path)
     if not isinstance(module, layers.TPMixin):  # one module may have two paths
         change.mixin.mix_into(module)
-    vars(module).update(change.attributes, tp_comm=comm, tp_shards=change.shards, tp_style=style)
+    vars(module).update(change.attributes, tp_comm=comm, tp_shards=change.shards, tp_style=style, tp_path=path)
+    split_modules[id(module)] = module
     for name, value in change.parent_attributes.items():
         setattr(_parent(model, path), name, value)

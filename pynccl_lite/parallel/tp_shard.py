@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 Ranges = tuple[tuple[int, int], ...]  # the start and stop of each
 
-# The models that `tensor_parallel` has split, by their id. They tell which tensors of a mapping are shards.
-split_models: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+# The modules that `tensor_parallel` has split, by their id. They tell which tensors of a mapping are shards.
+split_modules: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 class TPShard(NamedTuple):

@@ -160,6 +160,9 @@ class Bucket:
         for parameter, shard in zip(self.sharded_params, make_views(self.master, self.sharded_view_args), strict=True):
             parameter.grad = None
             parameter.data = shard
+        self._view_args_of: dict[Tensor, ViewArgs] = dict(
+            zip(self.sharded_params, self.unsharded_view_args, strict=True)
+        )
         self._addresses = list(map(Tensor.data_ptr, self.sharded_params))
         self._sharded_assignments = self._assignments(self.sharded_params)
 
@@ -261,10 +264,9 @@ class Bucket:
             self._comm.all_gather(flat[self.local_range], out=flat, stream=ordered_stream(self._comm))
         return flat
 
-    def gather_parameters(self, wanted: set[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
+    def gather_parameters(self, wanted: list[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
         """Like `gather_copy`, but only the stretch that has those of `wanted` that are here. Return a view of each."""
-        in_bucket = zip(self.sharded_params, self.unsharded_view_args, strict=True)
-        view_args = {parameter: args for parameter, args in in_bucket if parameter in wanted}
+        view_args = {x: self._view_args_of[x] for x in wanted if x in self._view_args_of}
         if not view_args:
             return {}
         start = min(offset for _, _, offset in view_args.values())

@@ -126,7 +126,10 @@ def full_parameters(model: nn.Module, dtype: torch.dtype | None = None) -> Itera
     layout, engine = layout_of(model, "full_parameters"), engine_of(model, "full_parameters")
     dtype = checked_cast("full_parameters: dtype", dtype)
     names: dict[Tensor, str] = {x: name.replace("_orig_mod.", "") for name, x in model.named_parameters()}
-    return ((names[parameter], full) for parameter, full in _gather_parameters(list(names), layout, engine, dtype))
+    return (
+        (names[parameter], full.contiguous())
+        for parameter, full in _gather_parameters(list(names), layout, engine, dtype)
+    )
 
 
 @torch.no_grad()
@@ -166,13 +169,11 @@ def _gather_parameters(
     parameters: list[Tensor], layout: ModelLayout, engine: ShardingEngine | None, dtype: torch.dtype | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each parameter, and a copy of the full tensor."""
-    tp_shards = [layout.shard_specs[parameter].tp_shard for parameter in parameters]
+    specs = layout.shard_specs  # which lack a parameter that was added after `shard`
+    tp_shards = [specs[parameter].tp_shard if parameter in specs else None for parameter in parameters]
     own_ranges = [tp_shard and tp_shard.ranges for tp_shard in tp_shards]
     ranges_by_rank = layout.tp.all_gather_json(own_ranges) if layout.tp else []
-    if engine:
-        copies = _unshard_by_unit(parameters, engine, dtype)
-    else:
-        copies = (x.to(cast_dtype(x.dtype, dtype), copy=True).contiguous() for x in parameters)
+    copies = _unshard_by_unit(parameters, engine, dtype)
     for index, (parameter, tp_shard) in enumerate(zip(parameters, tp_shards, strict=True)):
         full = next(copies)
         if tp_shard and layout.tp:
@@ -181,19 +182,24 @@ def _gather_parameters(
         del full  # or it would keep its unit alive while the next is gathered
 
 
-def _unshard_by_unit(parameters: list[Tensor], engine: ShardingEngine, dtype: torch.dtype | None) -> Iterator[Tensor]:
-    """Yield each parameter's values from all data-parallel ranks.
+def _unshard_by_unit(
+    parameters: list[Tensor], engine: ShardingEngine | None, dtype: torch.dtype | None
+) -> Iterator[Tensor]:
+    """Yield a copy of each parameter's values from all data-parallel ranks.
 
     A unit's parameters need not be neighbours: the root has the embedding and the head. Each run is gathered apart.
     """
-    unit_of: dict[Tensor, Unit] = {
-        x: unit for unit in engine.units for bucket in unit.buckets for x in bucket.sharded_params
-    }
-    for unit, neighbours in itertools.groupby(parameters, unit_of.__getitem__):
+    unit_of: dict[Tensor, Unit] = {}
+    if engine:
+        unit_of = {x: unit for unit in engine.units for bucket in unit.buckets for x in bucket.sharded_params}
+    for unit, neighbours in itertools.groupby(parameters, unit_of.get):
+        if engine is None or unit is None:
+            yield from (x.to(cast_dtype(x.dtype, dtype), copy=True) for x in neighbours)
+            continue
         run = list(neighbours)
         copies: dict[Tensor, Tensor] = {}
         for bucket in unit.buckets:
-            copies |= bucket.gather_parameters(set(run), cast_dtype(bucket.key.master_dtype, dtype))
+            copies |= bucket.gather_parameters(run, cast_dtype(bucket.key.master_dtype, dtype))
         engine.comms.dp.synchronize()  # so that what a failed gather has left is never yielded
         for parameter in run:
             yield copies.pop(parameter)

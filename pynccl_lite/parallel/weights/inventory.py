@@ -3,25 +3,26 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...comm import internal
+from ...comm import Communicator, internal
 from ...errors import ArgumentError
-from ..packing import bytes_of
+from ..packing import Shape, as_copyable, bytes_of
 from ..sharding.engine import ShardingEngine
 from ..sharding.full_weights import local_state_dict
 from ..sharding.layout import ShardSpec
 from ..sharding.registry import engines, engines_of, shard_specs_of, tp_comm_of
 from ..tp_shard import TPShard
-from .tensors import by_plain_name, checked_identity, owners_of, require_writable
+from .shards import LiveShards
+from .tensors import by_plain_name, checked_identity, require_separate, require_writable
 
 Names = Callable[[str], str | None] | Mapping[str, str | None]
 
-_SAMPLE = slice(8)  # of each dimension
+_SAMPLES = 8  # along each dimension, for a fingerprint
 
 
 class Entry(NamedTuple):
@@ -37,19 +38,20 @@ class Inventory(NamedTuple):
     """All that the schedule depends on, of one rank's tensors. Their addresses and strides are no part of it."""
 
     entries: tuple[Entry, ...] | None  # None for a function, which takes whatever is sent
-    left_out: tuple[str, ...] = ()  # by a sender's `names`
+    left_out: tuple[tuple[str, Shape], ...] = ()  # by a sender's `names`: the name and full shape of each
     is_renamed: bool = False
+    suspected_copy: str = ""  # a tensor in a mapping that has the name and shape of a tensor-parallel shard
 
     def to_json(self) -> list[Any]:
         """What `from_json` takes."""
-        entries = None if self.entries is None else list(map(_entry_to_json, self.entries))
-        return [entries, self.left_out, self.is_renamed]
+        return [None if self.entries is None else list(map(_entry_to_json, self.entries)), *self[1:]]
 
     @classmethod
     def from_json(cls, value: list[Any]) -> "Inventory":
         """Rebuild another rank's."""
-        entries, left_out, is_renamed = value
-        return cls(None if entries is None else tuple(map(_entry_from_json, entries)), tuple(left_out), is_renamed)
+        entries, left_out, *rest = value
+        entries = None if entries is None else tuple(map(_entry_from_json, entries))
+        return cls(entries, tuple((name, tuple(shape)) for name, shape in left_out), *rest)
 
 
 def _entry_to_json(entry: Entry) -> list[Any]:
@@ -86,41 +88,29 @@ class LocalWeights:
     """
 
     def __init__(self, weights: object, names: Names | None, *, receiving: bool) -> None:
-        state = weights
-        if isinstance(weights, nn.Module):
-            for engine in engines:
-                if engine.model in weights.modules() or weights in engine.model.modules():
-                    engine.ensure_idle("the model is sharded")
-            state = local_state_dict(weights)
-            if receiving:
-                require_writable(weights, state)
-        state = by_plain_name(state)
+        self._receiving = receiving
+        self._is_module = isinstance(weights, nn.Module)
+        state = by_plain_name(_state_dict(weights, receiving) if isinstance(weights, nn.Module) else weights)
         new_names = _new_names(state, names)
-        kept = {name: x for name, x in state.items() if name in new_names}
+        keys = {name: checked_identity(name, state[name], receiving) or id(state[name]) for name in new_names}
+        origin = _of_module(weights, state) if isinstance(weights, nn.Module) else _of_mapping(state, keys)
+        self.engines, self._tp_comms = origin.engines, origin.tp_comms
+
         tied_names: dict[object, list[str]] = {}
-        for name, x in kept.items():
-            tied_names.setdefault(checked_identity(name, x, receiving) or id(x), []).append(name)
-
-        if isinstance(weights, nn.Module):
-            specs = shard_specs_of(weights)
-            owners = {weights: {name: specs[x] for name, x in kept.items() if x in specs}}
-        else:
-            owners = owners_of(kept)
-        shards = {name: spec for of_model in owners.values() for name, spec in of_model.items()}
-
+        for name, key in keys.items():
+            if receiving or name not in origin.empty_aliases:  # the senders that hold the elements describe those
+                tied_names.setdefault(key, []).append(name)
         entries = []
         for tied in tied_names.values():
-            x = kept[tied[0]]
-            spec = shards.get(tied[0]) or ShardSpec.of(x)
+            x = state[tied[0]]
+            spec = origin.specs.get(tied[0]) or ShardSpec.of(x)
             entries.append(Entry(tuple(new_names[name] for name in tied), x.dtype, spec, isinstance(x, nn.Parameter)))
-        left_out = tuple(name for name in state if name not in kept)
+        left_out = tuple((name, origin.full_shape(name, x)) for name, x in state.items() if name not in new_names)
         is_renamed = any(name != new_name for name, new_name in new_names.items())
-        self.inventory = Inventory(tuple(entries), left_out, is_renamed)
-        self.tensors: dict[str, Tensor] = {new_names[name]: x for name, x in kept.items()}
-        self.engines: list[ShardingEngine] = engines_of(x for model in owners for x in model.parameters())
-        self._tp_comms = [comm for model in owners if (comm := tp_comm_of(model))]
-        self._unowned = [] if isinstance(weights, nn.Module) else [new_names[name] for name in kept.keys() - shards]
-        self._receiving = receiving
+        self.inventory = Inventory(tuple(entries), left_out, is_renamed, origin.suspected_copy)
+        self.tensors: dict[str, Tensor] = {new_name: state[name] for name, new_name in new_names.items()}
+        if receiving:
+            require_separate(self.tensors)
 
     def wait_for_model(self) -> None:
         """Wait for the model's own calls and replays. If those have failed, a sender raises: it may hold garbage."""
@@ -131,14 +121,74 @@ class LocalWeights:
             if internal.is_running(comm) and not comm.disabled:
                 comm.synchronize()
 
-    def fingerprints(self) -> dict[str, int]:
-        """A checksum of a corner of each tensor in a mapping that is not known as a shard, and so passes for whole."""
-        corners = [bytes_of(self.tensors[name][(_SAMPLE,) * self.tensors[name].ndim]) for name in self._unowned]
-        if not corners:
-            return {}
-        on_cpu = torch.cat([corner.to(corners[0].device) for corner in corners]).cpu()
-        parts = on_cpu.split([len(corner) for corner in corners])
-        return {name: zlib.crc32(bytes(part.tolist())) for name, part in zip(self._unowned, parts, strict=True)}
+    def fingerprints(self) -> list[tuple[str, int, int]]:
+        """For each tensor that any replica must equal: its name, and checksums of its place and of a sample of it."""
+        entries = [entry for entry in self.inventory.entries or () if self._is_compared(entry)]
+        if not entries:
+            return []
+        samples = [_sample(self.tensors[entry.names[0]]) for entry in entries]
+        on_cpu = torch.cat([sample.to(samples[0].device) for sample in samples]).cpu()
+        return [
+            (entry.names[0], zlib.crc32(repr(entry.spec).encode()), zlib.crc32(bytes(sample.tolist())))
+            for entry, sample in zip(entries, on_cpu.split([len(sample) for sample in samples]), strict=True)
+        ]
+
+    def _is_compared(self, entry: Entry) -> bool:
+        """Replicas' buffers may differ. So may, by rounding, what tensor-parallel ranks each compute for themselves."""
+        is_buffer = self._is_module and not entry.is_parameter
+        is_tp_replica = bool(self._tp_comms) and entry.spec.tp_shard is None
+        return entry.spec.stop > entry.spec.start and not (is_buffer or is_tp_replica)
+
+
+def _sample(x: Tensor) -> Tensor:
+    return bytes_of(as_copyable(x.detach())[tuple(slice(None, None, -(-size // _SAMPLES)) for size in x.shape)])
+
+
+def _state_dict(module: nn.Module, receiving: bool) -> dict[str, Any]:
+    for engine in engines:
+        if engine.model in module.modules() or module in engine.model.modules():
+            if engine.in_gathered:
+                raise ArgumentError("a module cannot be synced inside gathered(); there, pass its state_dict()")
+            engine.ensure_idle("sync_weights")
+    state = local_state_dict(module)
+    if receiving:
+        require_writable(module, state)
+    return state
+
+
+class _Origin(NamedTuple):
+    """What is known of the sharded or split models that some tensors are from."""
+
+    specs: dict[str, ShardSpec]  # by name
+    engines: list[ShardingEngine]
+    tp_comms: list[Communicator]
+    empty_aliases: Collection[str] = ()
+    suspected_copy: str = ""
+
+    def full_shape(self, name: str, x: object) -> Shape:
+        if name in self.specs:
+            return self.specs[name].full_shape
+        return tuple(x.shape) if isinstance(x, Tensor) else ()
+
+
+def _of_module(module: nn.Module, state: Mapping[str, Any]) -> _Origin:
+    specs, tp_comm = shard_specs_of(module), tp_comm_of(module)
+    by_name = {name: specs[x] for name, x in state.items() if isinstance(x, Tensor) and x in specs}
+    return _Origin(by_name, engines_of(module.parameters()), [tp_comm] if tp_comm else [])
+
+
+def _of_mapping(state: Mapping[str, Any], sent: Collection[str]) -> _Origin:
+    tensors = {name: x for name, x in state.items() if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided}
+    live = LiveShards(tensors)
+    shards = {name: shard for name, x in tensors.items() if (shard := live.find(x))}
+    others = {name: x for name, x in tensors.items() if name in sent and name not in shards}
+    return _Origin(
+        specs={name: shard.spec for name, shard in shards.items()},
+        engines=list(dict.fromkeys(shard.engine for shard in shards.values() if shard.engine)),
+        tp_comms=list(dict.fromkeys(shard.tp_comm for shard in shards.values() if shard.tp_comm)),
+        empty_aliases={name for name, x in others.items() if live.is_empty_alias(x)},
+        suspected_copy=next((name for name, x in others.items() if live.looks_split(name, x)), ""),
+    )
 
 
 def _new_names(state: Mapping[str, Any], names: Names | None) -> dict[str, str]:

@@ -14,7 +14,8 @@ from ...errors import ArgumentError, MismatchError
 from ..packing import TensorSpecs, bytes_of
 from ..sharding.layout import ShardSpec
 from ..tp_shard import TPShard, tp_shards_of
-from .tensors import by_plain_name, checked_identity, lookalike_shards, owners_of, require_writable
+from .shards import LiveShards
+from .tensors import by_plain_name, checked_identity, require_writable
 
 _MAX_SHOWN = 8
 
@@ -26,7 +27,7 @@ class WeightManifest:
         tensors: The tensors by name.
         ties: For each name whose tensor also has an earlier name, the first such name.
         tp_shards: By name, the shards of the tensors that tensor parallelism has split.
-        shards_in_mapping: By name, a mapping's tensors that are shards of some model. They go as they are.
+        shards_in_mapping: By name, digests of the shards that a mapping's tensor is, or on the root may be a copy of.
     """
 
     def __init__(self, weights: object, *, receiving: bool) -> None:
@@ -50,15 +51,7 @@ class WeightManifest:
         if shards:
             self.tp_shards = {name: shards[x] for name, x in self.tensors.items() if x in shards}
 
-        self.shards_in_mapping: dict[str, ShardSpec] = {}
-        if not isinstance(weights, nn.Module):
-            found = {name: spec for of_model in owners_of(self.tensors).values() for name, spec in of_model.items()}
-            if not receiving:  # the root may send copies, such as casts, but a receiver's copies are no model's
-                found = lookalike_shards(self.tensors) | found
-            # `shard` has a spec for a parameter that it leaves whole too.
-            self.shards_in_mapping = {
-                name: spec for name, spec in found.items() if spec != ShardSpec.of(self.tensors[name])
-            }
+        self.shards_in_mapping = {} if isinstance(weights, nn.Module) else _shards_in(self.tensors, receiving)
 
     def specs(self, *, full: bool = True) -> TensorSpecs:
         """Describe the tensors. With `full`, their shapes are those from before any tensor-parallel split."""
@@ -72,6 +65,23 @@ class RootWeights(NamedTuple):
     specs: TensorSpecs
     ties: dict[str, str]
     is_split: bool  # whether it holds tensor-parallel shards
+
+
+def _shards_in(tensors: dict[str, Tensor], receiving: bool) -> dict[str, list[str]]:
+    live, found = LiveShards(tensors), {}
+    suspects: dict[object, set[ShardSpec]] = {}  # by shape
+    for name, x in tensors.items():
+        if shard := live.find(x):
+            specs = {shard.spec} - {ShardSpec.of(x)}
+        elif receiving or not x.numel():  # what is written into a copy harms no model
+            continue
+        else:
+            if x.shape not in suspects:
+                suspects[x.shape] = {shard.spec for shard in live.of_same_shape(x)}
+            specs = suspects[x.shape]
+        if specs:
+            found[name] = sorted(map(_digest, specs))
+    return found
 
 
 @contextmanager
@@ -95,7 +105,7 @@ def agree_with_root(comm: Communicator, manifest: WeightManifest, root: int, buf
         "settings": {"root": root, "buffer_bytes": buffer_bytes},
         "specs": _digest_of_specs(specs),
         "ties": manifest.ties,
-        "shards_in_mapping": {name: _digest(spec) for name, spec in manifest.shards_in_mapping.items()},
+        "shards_in_mapping": manifest.shards_in_mapping,
     }
     # Nearly always the summaries are alike, and one barrier shows that. A root that is split makes its digest differ
     # on purpose, because then the ranks' shards must be compared too.
@@ -123,17 +133,19 @@ def _require_same(summaries: list[dict[str, Any]], key: str, reference_rank: int
     _raise_if_any({rank: template.format(own=own, other=other) for rank, own in enumerate(values) if own != other})
 
 
-def _require_same_shards(shards_by_rank: list[dict[str, str]], root: int) -> None:
+def _require_same_shards(shards_by_rank: list[dict[str, list[str]]], root: int) -> None:
     """Every rank gets the same bytes, so those that hold a tensor as a shard must all hold the same one."""
-    first_seen = {name: (root, shard) for name, shard in shards_by_rank[root].items()}
+    last_seen = {name: (root, shards) for name, shards in shards_by_rank[root].items()}
     problems: dict[int, str] = {}
-    for rank, shards in enumerate(shards_by_rank):
-        for name, shard in shards.items():
-            first, expected = first_seen.setdefault(name, (rank, shard))
-            if shard != expected:
-                holder = "the root" if first == root else f"rank {first}"
+    for rank, shards_by_name in enumerate(shards_by_rank):
+        for name, shards in shards_by_name.items():
+            other, expected = last_seen.get(name, (rank, shards))
+            if set(shards).isdisjoint(expected):
+                holder = "the root" if other == root else f"rank {other}"
                 problem = f"{holder} holds a tensor-parallel share or a shard of {name}, and not the one needed here"
                 problems.setdefault(rank, f"{problem}; sync_weights sends each rank its own")
+            elif rank != root:
+                last_seen[name] = rank, shards
     _raise_if_any(problems)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ..sharding.resharding import Rectangle, Subarray, subarrays_of, without_ove
 from .inventory import Entry, Inventory
 
 _MAX_SHOWN = 8
+COPY_ADVICE = "If it is a copy of a shard, pass the model itself, with dtype= and names="
 
 Replicas = list[tuple[int, Subarray]]  # the ranks that can send a rectangle, each with its subarray that has it
 
@@ -32,6 +34,7 @@ class Match(NamedTuple):
 
     sources: dict[str, Source]  # by their first name, in the senders' order
     targets: dict[int, dict[str, list[Entry]]]  # by receiver and source: the tensors that get it, in the dtype to send
+    functions: list[int]  # the receivers that take whole tensors
 
 
 def match(inventories: Sequence[Inventory], senders: Sequence[int], dtype: torch.dtype | None) -> Match:
@@ -41,25 +44,38 @@ def match(inventories: Sequence[Inventory], senders: Sequence[int], dtype: torch
         MismatchError: The senders do not fit each other, or a receiver does not fit them.
     """
     sources = _sources({rank: inventories[rank] for rank in senders})
-    left_out = {name for rank in senders for name in inventories[rank].left_out}
-    if left_out and not sources:
-        raise_if_any({rank: ["names leaves out every tensor"] for rank in senders})
-    # What was left out has no receivers' name. So under new names, any of a receiver's tensors may be one of those.
-    any_may_stay = bool(left_out) and any(inventories[rank].is_renamed for rank in senders)
-    expected = left_out.union(*(source.names for source in sources.values()))
+    if not sources:
+        raise_if_any({rank: ["it has no tensor to send, or names leaves them all out"] for rank in senders})
+    functions = [rank for rank, inventory in enumerate(inventories) if inventory.entries is None]
+    if functions:  # any other receiver would find the shape wrong
+        suspects = {rank: name for rank in senders if (name := inventories[rank].suspected_copy)}
+        raise_if_any({rank: [f"{name} has a shard's name and shape. {COPY_ADVICE}"] for rank, name in suspects.items()})
+    left_out = {each for rank in senders for each in inventories[rank].left_out}
+    is_renamed = any(inventories[rank].is_renamed for rank in senders)
 
     @functools.cache  # for replicas
     def fit(entries: tuple[Entry, ...] | None) -> tuple[dict[str, list[Entry]], list[str]]:
         if entries is None:
             return {name: [_whole(source, dtype)] for name, source in sources.items()}, []
         targets, problems = _targets(entries, sources, dtype)
-        if not any_may_stay:
-            problems += [f"{entry.names[0]} is on no sender" for entry in entries if expected.isdisjoint(entry.names)]
-        return targets, problems
+        written = {entry for of_source in targets.values() for entry in of_source}
+        unwritten = [entry for entry in entries if entry not in written]
+        return targets, [*problems, *_unexpected(unwritten, left_out, is_renamed)]
 
     fits = {rank: fit(inventory.entries) for rank, inventory in enumerate(inventories) if rank not in senders}
     raise_if_any({rank: problems for rank, (_, problems) in fits.items()})
-    return Match(sources, {rank: targets for rank, (targets, _) in fits.items()})
+    return Match(sources, {rank: targets for rank, (targets, _) in fits.items()}, functions)
+
+
+def _unexpected(unwritten: list[Entry], left_out: set[tuple[str, Shape]], is_renamed: bool) -> Iterator[str]:
+    """A receiver's tensor may get nothing only if it was left out. Under new names, only its shape can tell."""
+    names = {name for name, _ in left_out}
+    shapes = Counter(shape for _, shape in left_out if is_renamed)
+    for entry in unwritten:
+        shapes[entry.spec.full_shape] -= 1
+        if names.isdisjoint(entry.names) and shapes[entry.spec.full_shape] < 0:
+            hint = ", nor was it left out; to keep it, pass a mapping without it" if left_out else ""
+            yield f"{entry.names[0]} is on no sender{hint}"
 
 
 def raise_if_any(problems_by_rank: dict[int, list[str]]) -> None:
@@ -136,8 +152,8 @@ def _targets(
 ) -> tuple[dict[str, list[Entry]], list[str]]:
     """A receiver's tensors by the source of each, and what does not fit."""
     source_names = {name: first_name for first_name, source in sources.items() for name in source.names}
-    # A model in bfloat16 may keep some tensors in float32, such as a router's. Those get the senders' own values.
-    may_keep_dtype = any(entry.dtype == dtype for entry in entries)
+    # A model in bfloat16 may keep some tensors in float32, such as a router's. Those lose no precision.
+    has_dtype = any(entry.dtype == dtype for entry in entries)
     targets: dict[str, list[Entry]] = {}
     problems = []
     for entry in entries:
@@ -149,9 +165,12 @@ def _targets(
         for name in found:
             source = sources[name]
             sent_dtype = cast_dtype(source.dtype, dtype)
-            fits = entry.dtype == sent_dtype or (entry.dtype == source.dtype and may_keep_dtype)
+            fits = entry.dtype == sent_dtype or (
+                has_dtype and entry.dtype in (source.dtype, cast_dtype(source.dtype, torch.float32))
+            )
             if not fits or entry.spec.full_shape != source.shape:
-                hint = "; dtype= casts it" if not fits and cast_dtype(source.dtype, entry.dtype) == entry.dtype else ""
+                can_cast = cast_dtype(source.dtype, entry.dtype) == entry.dtype
+                hint = "; dtype= casts it" if can_cast and not (fits or dtype) else ""
                 problems.append(f"{name} is {_describe(entry)}, and is sent as {sent_dtype} {source.shape}{hint}")
             targets.setdefault(name, []).append(entry)
     problems += [f"{name} is missing" for name in sources if name not in targets]

@@ -1,20 +1,21 @@
 """Dividing a sync into rounds, in each of which no rank sends or receives more than one buffer.
 
 All ranks make the same rounds, and each keeps its own part. So they run them in one order, and cannot deadlock.
-Tensors go in the senders' order, so a function gets each whole before the next begins.
 """
 
+import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from ..packing import ALIGNMENT, Shape, cut
-from ..sharding.resharding import StridedView, Subarray, intersection, subarrays_of
+from ..packing import ALIGNMENT, cut
+from ..sharding.layout import ShardSpec
+from ..sharding.resharding import Rectangle, StridedView, Subarray, intersection, subarrays_of
 from .inventory import Entry
-from .matching import Match, Source
+from .matching import Match, Replicas, Source
 
 
 class Piece(NamedTuple):
@@ -34,11 +35,14 @@ class Round(NamedTuple):
     nbytes: int
 
 
-class Schedule(NamedTuple):
-    """A rank's part of a sync. It refers to no tensor."""
+class Batch(NamedTuple):
+    """A rank's part of some rounds, after which some tensors are complete. It refers to no tensor."""
 
     rounds: list[Round]
-    targets: list[Entry]  # what a receiver gets, in order
+    targets: list[Entry]  # what a receiver has then, in the senders' order
+
+
+Schedule = list[Batch]
 
 
 class _Move(NamedTuple):
@@ -47,40 +51,68 @@ class _Move(NamedTuple):
     ranks: tuple[int, int]
     names: tuple[str, str]
     subarrays: tuple[Subarray, Subarray]
-    origin: Shape
-    shape: Shape
+    rectangle: Rectangle
     dtype: torch.dtype
+    nbytes: int
 
 
 def make_schedule(match: Match, rank: int, buffer_bytes: int) -> Schedule:
     """Plan a sync for this rank. `buffer_bytes` is a multiple of the alignment."""
-    rounds = []
-    draft = _RoundDraft(rank, buffer_bytes)
-    for source in match.sources.values():
-        for move in _moves(source, match, buffer_bytes):
-            if not draft.add(move):
-                rounds.append(draft.finish())
-                draft = _RoundDraft(rank, buffer_bytes)
-                draft.add(move)
-    rounds.append(draft.finish())
-    own_targets = match.targets.get(rank, {})
-    targets = [entry for name in match.sources for entry in own_targets.get(name, ())]
-    return Schedule([each for each in rounds if each.messages], targets)
+    schedule = []
+    for names in _batches(match, buffer_bytes):
+        drafts: dict[int, _RoundDraft] = defaultdict(lambda: _RoundDraft(rank, buffer_bytes))
+        # A move takes the first round in which its two ranks have room, so that all senders work at once.
+        last_rounds: Counter[tuple[int, int]] = Counter()
+        for name in names:
+            for move in _moves(match.sources[name], match, buffer_bytes):
+                while not drafts[last_rounds[move.ranks]].add(move):
+                    last_rounds[move.ranks] += 1
+        rounds = [drafts[index].finish() for index in range(len(drafts))]
+        targets = [entry for name in names for entry in match.targets.get(rank, {}).get(name, ())]
+        schedule.append(Batch([each for each in rounds if each.messages], targets))
+    return schedule
+
+
+def _batches(match: Match, buffer_bytes: int) -> list[list[str]]:
+    """The sources' names in one batch; or for functions, in batches that fit the largest tensor or else one buffer.
+
+    No rank needs another's later batch to finish its own, so the functions may wait for each other.
+    """
+    if not match.functions:
+        return [list(match.sources)]
+    wholes = match.targets[match.functions[0]]
+    sizes = {name: math.prod(whole.spec.full_shape) * whole.dtype.itemsize for name, (whole,) in wholes.items()}
+    max_bytes = max(buffer_bytes, *sizes.values())
+    batches: list[list[str]] = [[]]
+    used = 0
+    for name, nbytes in sizes.items():
+        if used + nbytes > max_bytes:
+            batches.append([])
+            used = 0
+        batches[-1].append(name)
+        used += nbytes
+    return batches
 
 
 def _moves(source: Source, match: Match, buffer_bytes: int) -> Iterator[_Move]:
+    @functools.cache  # for replicas
+    def pieces(spec: ShardSpec, itemsize: int) -> list[tuple[Replicas, Subarray, Rectangle, int]]:
+        return [
+            (replicas, wanted, rectangle, math.prod(rectangle[1]) * itemsize)
+            for wanted in subarrays_of(spec)
+            for part, replicas in source.parts
+            if (common := intersection(part, wanted.rectangle))
+            for rectangle in cut(*common, buffer_bytes // itemsize)
+        ]
+
     name = source.names[0]
     for index, (receiver, targets) in enumerate(match.targets.items()):
         for target in targets[name]:
-            for wanted in subarrays_of(target.spec):
-                for part, replicas in source.parts:
-                    common = intersection(part, wanted.rectangle)
-                    if common is None:
-                        continue
-                    sender, held = replicas[index % len(replicas)]  # replicas share the receivers among them
-                    ends = (sender, receiver), (name, target.names[0]), (held, wanted)
-                    for rectangle in cut(*common, buffer_bytes // target.dtype.itemsize):
-                        yield _Move(*ends, *rectangle, target.dtype)
+            for replicas, wanted, rectangle, nbytes in pieces(target.spec, target.dtype.itemsize):
+                sender, held = replicas[index % len(replicas)]  # replicas share the receivers among them
+                yield _Move(
+                    (sender, receiver), (name, target.names[0]), (held, wanted), rectangle, target.dtype, nbytes
+                )
 
 
 class _RoundDraft:
@@ -97,15 +129,16 @@ class _RoundDraft:
         """Take the move if both its ranks have room, and say whether they had."""
         length = self._message_bytes[move.ranks]
         start = _round_up(length, move.dtype.itemsize)
-        stop = start + math.prod(move.shape) * move.dtype.itemsize
+        stop = start + move.nbytes
         growth = _round_up(stop, ALIGNMENT) - _round_up(length, ALIGNMENT)
-        if any(self._used_bytes[rank] + growth > self._buffer_bytes for rank in move.ranks):
+        sender, receiver = move.ranks
+        if max(self._used_bytes[sender], self._used_bytes[receiver]) + growth > self._buffer_bytes:
             return False
         self._message_bytes[move.ranks] = stop
         for side, rank in enumerate(move.ranks):
             self._used_bytes[rank] += growth
             if rank == self._rank:
-                view = move.subarrays[side].view_of(move.origin, move.shape)
+                view = move.subarrays[side].view_of(*move.rectangle)
                 self._own.append((move.ranks[1 - side], Piece(move.names[side], view, move.dtype, start)))
         return True
 

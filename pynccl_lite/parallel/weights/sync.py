@@ -1,8 +1,9 @@
 """`sync_weights`: from the ranks that hold a model in one layout to those that hold it in another."""
 
+import inspect
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from ...errors import ArgumentError, Error, name_ranks
 from ..packing import checked_buffer_bytes, checked_cast
 from . import transfer
 from .inventory import Inventory, LocalWeights, Names, digest_of, dtype_named
-from .matching import match, raise_if_any
+from .matching import COPY_ADVICE, match, raise_if_any
 from .schedule import Schedule, make_schedule
 from .transfer import LoadFunction
 
@@ -21,6 +22,15 @@ _MAX_SCHEDULES = 16  # for a communicator
 
 # The key has every rank's digest, and all ranks add and drop alike. So either all find a schedule here, or none does.
 _schedules: "weakref.WeakKeyDictionary[Communicator, dict[object, Schedule]]" = weakref.WeakKeyDictionary()
+
+
+class _Options(NamedTuple):
+    """A rank's keywords, as the other ranks get them."""
+
+    senders: tuple[int, ...]
+    buffer_bytes: int
+    dtype: str | None
+    names: str | None  # only whether there are any
 
 
 def sync_weights(
@@ -55,34 +65,28 @@ def sync_weights(
     if not isinstance(comm, Communicator):
         raise ArgumentError(f"sync_weights: comm is {comm!r}, expected a Communicator")
     try:
-        ranks = _checked_senders(senders, comm.world_size)
-        dtype, buffer_bytes = checked_cast("dtype", dtype), checked_buffer_bytes(buffer_bytes)
-        is_sender = comm.rank in ranks
+        options = _checked_options(senders, dtype, names, buffer_bytes, comm.world_size)
+        is_sender = comm.rank in options.senders
         local = _local_weights(model, names, is_sender)
-        fingerprints = local.fingerprints() if local and is_sender and len(ranks) > 1 else {}
+        fingerprints = local.fingerprints() if local and is_sender and len(options.senders) > 1 else []
     except Exception as error:  # also one from `names`, or from the model's own communicators
         agreement.refuse(comm, f"{type(error).__name__}: {error}")
         if isinstance(error, ArgumentError):
             raise ArgumentError(f"sync_weights: {error}") from None
         raise
     inventory = local.inventory if local else Inventory(None)
-    summary = {
-        "senders": ranks,
-        "buffer_bytes": buffer_bytes,
-        "dtype": dtype and str(dtype),
-        "names": names is not None,
-    }
-    summaries, refusals = agreement.gather(comm, summary | {"digest": digest_of(inventory), "samples": fingerprints})
+    summaries, refusals = agreement.gather(comm, [options, digest_of(inventory), fingerprints])
     raise_if_any({rank: [refusal] for rank, refusal in refusals.items()})
-    _require_same_options(summaries)
-    _require_equal_replicas(summaries)
-    schedule = _schedule(comm, inventory, summaries)
+    options_by_rank, digests, fingerprints_by_rank = zip(*summaries, strict=True)
+    options = _senders_options([_Options(tuple(ranks), *rest) for ranks, *rest in options_by_rank])
+    schedule = _schedule(comm, inventory, digests, options)
+    _require_equal_replicas(fingerprints_by_rank)
 
     load_error = None
     try:
         if local is None:
             assert callable(model)
-            load_error = transfer.receive_whole(comm, schedule, model, buffer_bytes)
+            load_error = transfer.receive_whole(comm, schedule, model)
         elif is_sender:
             transfer.send(comm, schedule, local.tensors)
         else:
@@ -95,66 +99,69 @@ def sync_weights(
     _finish(comm, load_error)
 
 
-def _checked_senders(senders: int | Iterable[int], world_size: int) -> list[int]:
+def _checked_options(
+    senders: int | Iterable[int], dtype: torch.dtype | None, names: object, buffer_bytes: int, world_size: int
+) -> _Options:
     listed = senders if isinstance(senders, Iterable) else [senders]
     ranks = sorted({checked_rank("a sender", rank, world_size) for rank in listed})
     if not 0 < len(ranks) < world_size:
         raise ArgumentError(f"senders is {senders!r}, expected some of the {world_size} ranks, and others to receive")
-    return ranks
+    if not (names is None or callable(names) or isinstance(names, Mapping)):
+        raise ArgumentError(f"names is a {type(names).__name__}, expected a function or a mapping of names to names")
+    dtype_name = str(dtype) if checked_cast("dtype", dtype) else None
+    return _Options(tuple(ranks), checked_buffer_bytes(buffer_bytes), dtype_name, None if names is None else "given")
 
 
 def _local_weights(model: object, names: Names | None, is_sender: bool) -> LocalWeights | None:
     """None for a function."""
-    if not (names is None or callable(names) or isinstance(names, Mapping)):
-        raise ArgumentError(f"names is a {type(names).__name__}, expected a function or a mapping of names to names")
     if callable(model) and not isinstance(model, nn.Module | Mapping):
         if is_sender:
             raise ArgumentError("got a function, which only a receiver can give, but this rank is one of the senders")
+        if inspect.isgeneratorfunction(model) or inspect.iscoroutinefunction(model):
+            raise ArgumentError("got a generator or async function, which a call would not run; expected a plain one")
         return None
     local = LocalWeights(model, names if is_sender else None, receiving=not is_sender)
     local.wait_for_model()
     return local
 
 
-def _require_same_options(summaries: list[dict[str, Any]]) -> None:
-    first = summaries[0]["senders"][0]
-    expected = summaries[first]
-    problems: dict[int, list[str]] = {rank: [] for rank in range(len(summaries))}
-    for rank, summary in enumerate(summaries):
-        for key in ("senders", "buffer_bytes", "dtype"):
-            is_left_out = summary[key] is None and rank not in expected["senders"]
-            if summary[key] != expected[key] and not is_left_out:
-                problems[rank].append(f"{key} is {summary[key]}, and on rank {first} {expected[key]}")
-        if summary["names"] and not expected["names"] and rank not in expected["senders"]:
-            problems[rank].append(f"it has names, which only the senders apply, and rank {first} has none")
+def _senders_options(options_by_rank: list[_Options]) -> _Options:
+    """Raise unless all ranks have them. A receiver may leave out those that can be None."""
+    first = options_by_rank[0].senders[0]
+    expected = options_by_rank[first]
+    problems = {}
+    for rank, options in enumerate(options_by_rank):
+        problems[rank] = [
+            f"{key} is {own}, and on rank {first} {other}"
+            for key, own, other in zip(_Options._fields, options, expected, strict=True)
+            if own != other and (own is not None or rank in expected.senders)
+        ]
     raise_if_any(problems)
+    return expected
 
 
-def _require_equal_replicas(summaries: list[dict[str, Any]]) -> None:
-    """A copy of a shard looks like a whole tensor. But then the senders' values for it differ."""
-    first_seen: dict[str, tuple[int, int]] = {}
-    for rank, summary in enumerate(summaries):
-        for name, fingerprint in summary["samples"].items():
-            first, expected = first_seen.setdefault(name, (rank, fingerprint))
-            if fingerprint != expected:
-                advice = "If it is a copy of a shard, pass the model itself, with dtype= and names="
-                raise_if_any({rank: [f"{name} has other values than on rank {first}. {advice}"]})
+def _require_equal_replicas(fingerprints_by_rank: Sequence[list[tuple[str, int, int]]]) -> None:
+    """Two models, or copies of two shards, look like replicas. But their values differ."""
+    first_seen: dict[tuple[str, int], tuple[int, int]] = {}
+    for rank, fingerprints in enumerate(fingerprints_by_rank):
+        for name, place, values in fingerprints:
+            first, expected = first_seen.setdefault((name, place), (rank, values))
+            if values != expected:
+                raise_if_any(
+                    {rank: [f"{name} has other values than on rank {first}, expected a replica. {COPY_ADVICE}"]}
+                )
 
 
-def _schedule(comm: Communicator, inventory: Inventory, summaries: list[dict[str, Any]]) -> Schedule:
+def _schedule(comm: Communicator, inventory: Inventory, digests: tuple[str, ...], options: _Options) -> Schedule:
     """This rank's schedule. The ranks exchange their inventories only for the first sync between two layouts."""
-    senders = summaries[0]["senders"]
-    buffer_bytes, dtype_name = summaries[senders[0]]["buffer_bytes"], summaries[senders[0]]["dtype"]
-    digests = [summary["digest"] for summary in summaries]
-    key = tuple(digests), tuple(senders), buffer_bytes, dtype_name
-    known = _schedules.setdefault(comm, {})
+    known, key = _schedules.setdefault(comm, {}), (digests, options)
     if key not in known:
         is_first_replica = digests.index(digests[comm.rank]) == comm.rank
         described = comm.all_gather_json(inventory.to_json() if is_first_replica else None)
         by_digest = {digest: Inventory.from_json(each) for digest, each in zip(digests, described, strict=True) if each}
-        dtype = dtype_name and dtype_named(dtype_name)
-        matched = match([by_digest[digest] for digest in digests], senders, dtype)
-        known[key] = make_schedule(matched, comm.rank, buffer_bytes)
+        dtype = dtype_named(options.dtype) if options.dtype else None
+        matched = match([by_digest[digest] for digest in digests], options.senders, dtype)
+        known[key] = make_schedule(matched, comm.rank, options.buffer_bytes)
         if len(known) > _MAX_SCHEDULES:
             del known[next(iter(known))]
     return known[key]

@@ -1,15 +1,13 @@
-"""The tensors of a module or a mapping: their names, whether they can be sent, and which of them are shards."""
+"""The tensors of a module or a mapping: their names, and whether they can be sent or written."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
-from ..sharding.layout import ShardSpec
-from ..sharding.registry import engines, shard_specs_of
-from ..tp_shard import split_models
 
 _COMPILED = "_orig_mod."  # what torch.compile puts in a module's names
 
@@ -46,51 +44,18 @@ def checked_identity(name: str, x: Any, receiving: bool) -> object:
         raise ArgumentError(f"{name} has no memory: it is on the meta device, or its storage was freed")
     if receiving and 0 in strides and any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
         raise ArgumentError(f"{name} is expanded, with several elements in one place, and cannot be written")
-    return _identity(x)
+    return identity(x)
 
 
-def _identity(x: Tensor) -> object:
+def identity(x: Tensor) -> object:
+    """A key that is equal for two tensors with the same elements in the same memory."""
     return x.data_ptr(), x.dtype, x.shape, x.stride()
 
 
-def owners_of(tensors: Mapping[str, Tensor]) -> dict[nn.Module, dict[str, ShardSpec]]:
-    """The sharded or split models whose parameters are in a mapping, each with its shards by the mapping's names.
-
-    `state_dict()` and `detach()` make new tensor objects, so a shard is known by its memory. An empty one has none,
-    and is known by its name.
-    """
-    owners = {}
-    for model in _live_models():
-        specs = shard_specs_of(model)
-        by_memory = {_identity(x): spec for x, spec in specs.items() if x.numel()}
-        empty = {name: specs[x] for name, x in _parameters(model).items() if x in specs and not x.numel()}
-        shards = {}
-        for name, x in tensors.items():
-            spec = specs.get(x) or (by_memory.get(_identity(x)) if x.numel() else empty.get(name))
-            if spec:
-                shards[name] = spec
-        if shards:
-            owners[model] = shards
-    return owners
-
-
-def lookalike_shards(tensors: Mapping[str, Tensor]) -> dict[str, ShardSpec]:
-    """The shards that a mapping probably has copies of: all its names and shapes are those of one model's state."""
-    for model in _live_models():
-        state = _parameters(model) | by_plain_name(dict(model.named_buffers(remove_duplicate=False)))
-        if all(name in state and state[name].shape == x.shape for name, x in tensors.items()):
-            specs = shard_specs_of(model)
-            return {name: specs[state[name]] for name in tensors if state[name] in specs}
-    return {}
-
-
-def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    return by_plain_name(dict(model.named_parameters(remove_duplicate=False)))
-
-
-def _live_models() -> Iterator[nn.Module]:
-    """The sharded ones come last, since one of them may contain a split one."""
-    for reference in split_models.valuerefs():  # a list of its own, which a rank in another thread cannot change
-        if (model := reference()) is not None:
-            yield model
-    yield from [engine.model for engine in engines]
+def require_separate(tensors: Mapping[str, Tensor]) -> None:
+    """Raise if two contiguous tensors that will be written share only a part of their memory."""
+    dense = {name: x for name, x in tensors.items() if x.numel() and x.is_contiguous()}
+    spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes, name) for name, x in dense.items())
+    for (_, stop, first), (start, _, second) in itertools.pairwise(spans):
+        if start < stop and identity(dense[first]) != identity(dense[second]):
+            raise ArgumentError(f"{first} and {second} overlap in memory, so one would overwrite the other")

@@ -3,10 +3,8 @@
 Copies run on torch's current stream, and NCCL's calls on the communicator's own.
 """
 
-import itertools
-import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -15,7 +13,6 @@ from ...comm import Communicator
 from .. import private_api
 from ..packing import as_copyable, contiguous_strides
 from ..sharding.resharding import StridedView
-from .inventory import Entry
 from .schedule import Piece, Round, Schedule
 
 LoadFunction = Callable[[list[tuple[str, Tensor]]], object]
@@ -23,33 +20,46 @@ LoadFunction = Callable[[list[tuple[str, Tensor]]], object]
 
 def send(comm: Communicator, schedule: Schedule, tensors: Mapping[str, Tensor]) -> None:
     """Enqueue a sender's part."""
-    buffers = _Buffers(comm, schedule.rounds, comm.send)
-    for index, each in enumerate(schedule.rounds):
-        buffer = buffers.wait(index)
+    rounds = [each for batch in schedule for each in batch.rounds]
+    buffers = _Buffers(comm, rounds, comm.send)
+    for index, each in enumerate(rounds):
         with torch.inference_mode():
-            for in_buffer, in_tensors in _paired_views(each.pieces, buffer, tensors):
+            for in_buffer, in_tensors in _paired_views(each.pieces, buffers.wait(index), tensors):
                 private_api.copy_all(in_buffer, in_tensors)
         buffers.start(index)
 
 
 def receive(comm: Communicator, schedule: Schedule, tensors: Mapping[str, Tensor]) -> None:
     """Enqueue the part of a receiver that has tensors."""
-    for pieces, buffer in _arrivals(comm, schedule.rounds):
-        _unpack(pieces, buffer, tensors)
+    rounds = [each for batch in schedule for each in batch.rounds]
+    buffers = _Buffers(comm, rounds, comm.recv)
+    if rounds:
+        buffers.start(0)
+    for index, each in enumerate(rounds):
+        if index + 1 < len(rounds):
+            buffers.start(index + 1)
+        with torch.inference_mode():  # the one mode in which a server's inference tensors can be written too
+            for in_buffer, in_tensors in _paired_views(each.pieces, buffers.wait(index), tensors):
+                private_api.copy_all(in_tensors, in_buffer)
 
 
-def receive_whole(
-    comm: Communicator, schedule: Schedule, function: LoadFunction, buffer_bytes: int
-) -> Exception | None:
+def receive_whole(comm: Communicator, schedule: Schedule, function: LoadFunction) -> Exception | None:
     """Run the part of a receiver that is a function. If that raises, take the rest unused, and return its error."""
-    unused_bytes = 2 * buffer_bytes - sum(_buffer_sizes(schedule.rounds))
-    max_bytes = max(map(_nbytes, schedule.targets), default=0) + unused_bytes
-    loader = _Loader(comm, schedule.targets, function, max_bytes)
-    for pieces, buffer in _arrivals(comm, schedule.rounds):
-        for _, of_one_tensor in itertools.groupby(pieces, lambda piece: piece.name):
-            loader.write(list(of_one_tensor), buffer)
-    loader.hand_over()
-    return loader.error
+    load_error = None
+    for batch in schedule:
+        tensors: dict[str, Tensor] = {}
+        for target in batch.targets:
+            shape = target.spec.full_shape
+            tensors |= dict.fromkeys(target.names, torch.empty(shape, dtype=target.dtype, device=comm.device))
+        receive(comm, [batch], tensors)
+        comm.synchronize()  # so that the function never gets what a failed call has left
+        if load_error is None:
+            try:
+                with torch.no_grad():
+                    function(list(tensors.items()))
+            except Exception as error:
+                load_error = error
+    return load_error
 
 
 class _Buffers:
@@ -82,70 +92,6 @@ class _Buffers:
 
 def _buffer_sizes(rounds: list[Round]) -> list[int]:
     return [max((each.nbytes for each in rounds[first::2]), default=0) for first in (0, 1)]
-
-
-def _arrivals(comm: Communicator, rounds: list[Round]) -> Iterator[tuple[list[Piece], Tensor]]:
-    """Yield each round's pieces and buffer, while the next round is being received."""
-    buffers = _Buffers(comm, rounds, comm.recv)
-    if rounds:
-        buffers.start(0)
-    for index, each in enumerate(rounds):
-        if index + 1 < len(rounds):
-            buffers.start(index + 1)
-        yield each.pieces, buffers.wait(index)
-
-
-class _Loader:
-    """Puts pieces together into new tensors, and gives those to a function in lists of at most `max_bytes`."""
-
-    def __init__(self, comm: Communicator, targets: list[Entry], function: LoadFunction, max_bytes: int) -> None:
-        self.error: Exception | None = None
-        self._comm = comm
-        self._function = function
-        self._max_bytes = max_bytes
-        self._targets = deque(targets)
-        self._batch: list[tuple[str, Tensor]] = []
-        self._batch_bytes = 0
-        self._missing = 0  # elements of the batch's last tensor
-        self._begin_next()
-
-    def write(self, pieces: list[Piece], buffer: Tensor) -> None:
-        """Take pieces of the tensor that is being put together."""
-        _unpack(pieces, buffer, {pieces[0].name: self._batch[-1][1]})
-        self._missing -= sum(math.prod(piece.view.shape) for piece in pieces)
-        self._begin_next()
-
-    def _begin_next(self) -> None:
-        while self._targets and not self._missing:
-            target = self._targets.popleft()
-            if self._batch_bytes + _nbytes(target) > self._max_bytes:
-                self.hand_over()
-            x = torch.empty(target.spec.full_shape, dtype=target.dtype, device=self._comm.device)
-            self._batch += [(name, x) for name in target.names]
-            self._batch_bytes += x.nbytes
-            self._missing = x.numel()
-
-    def hand_over(self) -> None:
-        """Call the function with the tensors so far."""
-        batch, self._batch, self._batch_bytes = self._batch, [], 0
-        if not batch or self.error:
-            return
-        self._comm.synchronize()  # so that the function never gets what a failed call has left
-        try:
-            with torch.no_grad():
-                self._function(batch)
-        except Exception as error:
-            self.error = error
-
-
-def _nbytes(target: Entry) -> int:
-    return math.prod(target.spec.full_shape) * target.dtype.itemsize
-
-
-@torch.inference_mode()  # the one mode in which a server's inference tensors can be written too
-def _unpack(pieces: list[Piece], buffer: Tensor, tensors: Mapping[str, Tensor]) -> None:
-    for in_buffer, in_tensors in _paired_views(pieces, buffer, tensors):
-        private_api.copy_all(in_tensors, in_buffer)
 
 
 def _paired_views(

@@ -1,5 +1,6 @@
 """`full_parameters`."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -71,3 +72,13 @@ def test_refusals_come_at_the_call(comm):
     pytest.raises(pl.ArgumentError, pl.full_parameters, model.layers).match("expected the Tiny that was given")
     with pl.gathered(model):
         pytest.raises(pl.ArgumentError, pl.full_parameters, model).match("inside gathered")
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_a_module_that_was_added_after_sharding_is_whole(comm):
+    model, reference = pl.shard(Tiny(), comm), Tiny()
+    model.extra = nn.Linear(4, 4)
+    reference.extra = copy.deepcopy(model.extra)
+    torch.testing.assert_close(pl.full_state_dict(model), dict(reference.state_dict()), rtol=0, atol=0)
+    assert_yields(model, reference)

@@ -120,6 +120,7 @@ def test_a_mapping_of_shards_is_not_written_into_other_shards(comm):
         dict(split.named_parameters()),
         {"renamed": split[0].weight.data},
         split.state_dict() if comm.rank else {name: x.clone() for name, x in split.state_dict().items()},
+        {name: x if comm.rank else x.clone() for name, x in split[0].state_dict().items()},
         dict(sharded.named_parameters()),
     ):
         with pytest.raises(pl.MismatchError, match="on rank 1: the root holds a tensor-parallel share or a shard"):

@@ -12,7 +12,11 @@ import torch
 from torch import nn
 
 import pynccl_lite as pl
+from pynccl_lite.parallel.sharding.layout import ShardSpec
 from pynccl_lite.parallel.weights import sync, transfer
+from pynccl_lite.parallel.weights.inventory import Entry, Inventory
+from pynccl_lite.parallel.weights.matching import match
+from pynccl_lite.parallel.weights.schedule import make_schedule
 
 from ...jobs import ON_EACH_DEVICE, ends_with, fresh, run_job
 from ..models import PLAN, Tiny, hugging_face, tokens
@@ -200,6 +204,20 @@ def test_a_renamed_part_of_a_sharded_model_goes_to_a_state_dict_of_shards(comm):
 
 @pytest.mark.host
 @pytest.mark.sizes(3)
+def test_a_mapping_is_told_from_another_sharded_model_with_its_names(comm):
+    def renamed(model):
+        return {f"model.{name}": x.detach() for name, x in model.named_parameters()}
+
+    with side(comm, 2) as mesh:
+        models = [pl.shard(Tiny(1, width), mesh) if comm.rank < 2 else Tiny(0, width) for width in (8, 24)]
+        pl.sync_weights(dict(models[0].named_parameters()), comm, senders=[0, 1])
+        pl.sync_weights(renamed(models[1]), comm, senders=[0, 1])
+        for model, width in zip(models, (8, 24), strict=True):
+            assert_same(pl.full_state_dict(model), dict(Tiny(1, width).state_dict()))
+
+
+@pytest.mark.host
+@pytest.mark.sizes(3)
 def test_senders_may_each_have_a_stage_of_a_pipeline(comm):
     state = Tiny(int(comm.rank < 2)).state_dict()
     own = {name: x for name, x in state.items() if comm.rank in (int("layers.1" in name), 2)}
@@ -271,6 +289,20 @@ def test_a_function_has_no_more_alive_than_the_largest_tensor(comm):
 
 
 @pytest.mark.sizes(3)
+def test_functions_may_wait_for_each_other(comm):
+    """Each tensor fills several buffers, and each of those more than a socket holds."""
+    sums = []
+    with side(comm, 1) as mesh:
+
+        def load(weights):
+            sums.extend(mesh.comm.all_gather_json(weights[0][1].max().item()))
+
+        tensors = {name: torch.full((8 << 20,), float(name), device=comm.device) for name in "12"}
+        pl.sync_weights(load if comm.rank else tensors, comm, senders=0, buffer_bytes=8 << 20)
+    assert sums == ([1, 1, 2, 2] if comm.rank else [])
+
+
+@pytest.mark.sizes(3)
 def test_a_function_that_raises_is_an_error_on_all_and_leaves_the_ranks_in_step(comm):
     load, model = mock.Mock(side_effect=KeyError("no such layer")), Tiny(comm.rank).to(comm.device)
     with pytest.raises(KeyError if comm.rank == 1 else pl.Error, match="no such layer") as caught:
@@ -297,9 +329,11 @@ def test_what_differs_raises_on_every_rank_and_writes_nothing(comm):
         (2, {"z": torch.ones(2, 3).half()}, {}, "z is torch.float16 .* dtype= casts it"),
         (2, {"z": torch.ones(3).expand(2, 3)}, {}, "z is expanded"),
         (2, {"z": torch.ones(2, 3, device="meta")}, {}, "z has no memory"),
-        (2, {}, {"senders": [0]}, r"senders is \[0\], and on rank 0 \[0, 1\]"),
+        (2, {}, {"senders": [0]}, r"senders is \(0,\), and on rank 0 \(0, 1\)"),
         (2, {}, {"dtype": torch.half}, "dtype is torch.float16, and on rank 0 None"),
-        (2, {}, {"names": str.upper}, "it has names, which only the senders apply"),
+        (2, {}, {"names": str.upper}, "names is given, and on rank 0 None"),
+        (2, dict(zip("az", torch.ones(9).unfold(0, 6, 3).view(2, 2, 3), strict=True)), {}, "a and z overlap in memory"),
+        (1, {}, {"names": {"a": None}}, "names is given, and on rank 0 None"),
         (2, {}, {"buffer_bytes": 64}, "buffer_bytes is 64, and on rank 0"),
         (1, {"z": torch.zeros(2, 3).int()}, {}, r"z is torch.int32 \(2, 3\), and on rank 0 torch.float32"),
         (1, {"z": torch.ones(2, 3)}, {}, "z has other values than on rank 0"),
@@ -323,11 +357,37 @@ def test_what_differs_raises_on_every_rank_and_writes_nothing(comm):
         assert_same(own, weights())
 
     for options, message in (
-        ({"names": lambda name: None}, "names leaves out every tensor"),
+        ({"names": lambda name: None}, "no tensor to send, or names leaves them all out"),
         ({"names": {"a": None, "b": None}, "dtype": torch.half}, "z is torch.float32 .* sent as torch.float16"),
     ):
         pytest.raises(pl.MismatchError, pl.sync_weights, own, comm, senders=[0, 1], **options).match(message)
     pytest.raises(pl.ArgumentError, pl.sync_weights, print, comm, senders=comm.rank).match("only a receiver")
+
+    def generator(weights):
+        yield weights
+
+    pytest.raises(pl.Error, pl.sync_weights, generator if comm.rank else own, comm, senders=0).match("a generator")
+    pytest.raises(pl.MismatchError, pl.sync_weights, print if comm.rank else {}, comm, senders=0).match("no tensor")
+
+
+@pytest.mark.host
+@pytest.mark.sizes(3)
+def test_senders_with_different_models_are_no_replicas(comm):
+    pytest.raises(pl.MismatchError, pl.sync_weights, Tiny(comm.rank), comm, senders=[0, 1]).match("has other values")
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+def test_what_is_left_out_under_new_names_excuses_only_tensors_of_its_shape(comm):
+    def sync(server):
+        trainer = {"policy.a": torch.ones(3), "policy.b": torch.ones(4)}
+        pl.sync_weights(server if comm.rank else trainer, comm, senders=0, names={"policy.a": "a", "policy.b": None})
+
+    server = {"a": torch.zeros(3), "b": torch.zeros(4)}
+    for shape in (3, 4):
+        pytest.raises(pl.MismatchError, sync, server | {"c": torch.zeros(shape)}).match("c is on no sender, nor was")
+    sync(server)
+    assert [x.sum() for x in server.values()] == [3 * comm.rank, 0]
 
 
 @pytest.mark.host
@@ -341,6 +401,8 @@ def test_shards_that_do_not_make_a_whole_are_refused(comm):
         copies = {name: x.half() for name, x in model.state_dict().items()}
         with pytest.raises(pl.MismatchError, match="If it is a copy of a shard, pass the model itself"):
             pl.sync_weights(copies if comm.rank < 2 else load, comm, senders=[0, 1])
+        with pytest.raises(pl.MismatchError, match="weight has a shard's name and shape"):
+            pl.sync_weights(load if comm.rank else copies, comm, senders=0)
     assert not load.called
 
 
@@ -373,6 +435,18 @@ def test_a_schedule_is_made_once_for_two_layouts_and_holds_no_tensor(comm):
             del x
             assert reference() is None
     assert make.call_count == 2
+
+
+def test_all_senders_work_in_every_round():
+    def holding(start, stop):
+        return Inventory((Entry(("x",), torch.uint8, ShardSpec((4096,), None, start, stop), True),))
+
+    quarters = [holding(start, start + 1024) for start in range(0, 4096, 1024)]
+    matched = match([*quarters, *[holding(0, 4096)] * 4], range(4), None)
+    # Each sender has 4 KiB to send and each receiver 4 KiB to get, so 1 KiB buffers need four rounds of all ranks.
+    assert [len(make_schedule(matched, rank, 1024)[0].rounds) for rank in range(8)] == [4] * 8
+    firsts = [next(iter(make_schedule(matched, rank, 1024)[0].rounds[0].messages)) for rank in range(4)]
+    assert sorted(firsts) == [4, 5, 6, 7]
 
 
 @pytest.mark.sizes(2)
