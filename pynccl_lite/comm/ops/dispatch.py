@@ -16,11 +16,11 @@ from .cache import BoundOp, CompiledOp, OpCache
 from .calls import MemoryRange, OpCall, launch_calls
 from .claim import Claim
 from .launch import Launcher, PreparedModes
-from .plans import SHAPE_BLIND, Planner, scatter
+from .plans import SHAPE_BLIND, Planner, all_to_all, scatter
 from .rms_norm import all_reduce_rms_norm
 from .windows import Windows
 
-_READ_BOTH_SHAPES = frozenset((scatter, all_reduce_rms_norm))  # the other planners read only the size of `out`
+_READ_BOTH_SHAPES = frozenset((scatter, all_to_all, all_reduce_rms_norm))  # other planners read only the size of `out`
 
 
 class Dispatcher:

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import pynccl_lite as pl
+
 from ...arrays import OnlyDLPack, OnlyInterface, OnlyOldDLPack, everyones, random_bits, total
 
 
@@ -105,6 +107,14 @@ def test_uneven_all_to_all_fills_the_start_of_a_larger_out(comm, xp):
             sizes = {"send_sizes": rows[rank], "recv_sizes": [each[rank] for each in rows]}
             assert comm.all_to_all(xp.put(inputs[rank]), out=out, **sizes) is out
             xp.expect(out, expected)
+
+
+@pytest.mark.sizes(1)
+def test_the_rows_of_a_larger_out_are_checked_though_its_memory_has_served_before(comm, xp):
+    x, memory, sizes = xp.blank((2, 4)), xp.blank((48,)), {"send_sizes": [2], "recv_sizes": [2]}
+    comm.all_to_all(x, out=memory.reshape(12, 4), **sizes)
+    with pytest.raises(pl.ArgumentError, match="expected one dimension, or rows of 4 elements"):
+        comm.all_to_all(x, out=memory.reshape(6, 8), **sizes)
 
 
 def test_uneven_all_to_all(comm, xp):
