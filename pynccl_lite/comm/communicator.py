@@ -419,7 +419,7 @@ class Communicator:
                 Nothing is enqueued.
             Error: It is on a GPU, and NVRTC is missing.
         """
-        blocks.move(self._dispatcher, blocks.send_blocks, pools, indices, dst, stream)
+        blocks.move(self._dispatcher, "send_blocks", pools, indices, dst, stream)
 
     def recv_blocks(self, pools: Any, indices: Any, src: int, *, stream: Any = None) -> None:
         """Receive the rows that one rank sends with `send_blocks`. Other rows are untouched.
@@ -436,7 +436,7 @@ class Communicator:
                 communicator has failed. On a GPU a later call raises this, such as `synchronize`.
             Error: It is on a GPU, and NVRTC is missing.
         """
-        blocks.move(self._dispatcher, blocks.recv_blocks, pools, indices, src, stream)
+        blocks.move(self._dispatcher, "recv_blocks", pools, indices, src, stream)
 
     def prepare(self, name: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         """Check a data call once, to make it many times on the same memory and stream.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError
@@ -13,9 +12,9 @@ from ..arrays.streams import current_streams
 from ..backends.blocks import Blocks, Pool, overlap
 from ..backends.steps import Step
 from ..fault.flight_recorder import OpInfo
-from . import prepared
+from .cache import compile_plan
 from .dispatch import Dispatcher
-from .plans import OpPlan, Planner, World
+from .plans import OpPlan
 
 
 class _CheckedPool(NamedTuple):
@@ -27,20 +26,9 @@ class _CheckedPool(NamedTuple):
     layout: Buffer  # of that
 
 
-# The planners. `move` has made the plan already, since the dispatcher knows of two arrays at most.
-
-
-def send_blocks(world: World, x: Buffer, out: None, plan: OpPlan) -> OpPlan:
-    return plan
-
-
-def recv_blocks(world: World, x: Buffer, out: None, plan: OpPlan) -> OpPlan:
-    return plan
-
-
-def move(dispatcher: Dispatcher, planner: Planner, pools: Any, indices: Any, peer: object, stream: Any) -> None:
-    """Make the call of one of the two planners."""
-    op_name, receives = planner.__name__, planner is recv_blocks
+def move(dispatcher: Dispatcher, op_name: str, pools: Any, indices: Any, peer: object, stream: Any) -> None:
+    """`op_name` is "send_blocks" or "recv_blocks"."""
+    receives = op_name == "recv_blocks"
     backend = dispatcher.backend
     dispatcher.require_enabled(op_name)
     stream = dispatcher.stream if stream is None else stream
@@ -59,8 +47,8 @@ def move(dispatcher: Dispatcher, planner: Planner, pools: Any, indices: Any, pee
         except ArgumentError as error:
             raise type(error)(f"{op_name}: {error}") from None
         plan = _plan(op_name, "Recv" if receives else "Send", blocks, checked, peer)
-        call = prepared.collect(dispatcher, dispatcher.run, planner, checked[0].first_row, None, plan, stream)
-        dispatcher.submit(replace(call, arrays=tuple(pool.first_row for pool in checked)))
+        op = compile_plan(backend, op_name, plan, source=checked[0].layout, target=None, recipe=None)
+        dispatcher.submit_uncached(op, tuple(pool.first_row for pool in checked), stream)
 
 
 def _plan(op_name: str, direction: str, blocks: Blocks, pools: list[_CheckedPool], peer: int) -> OpPlan:

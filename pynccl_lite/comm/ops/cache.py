@@ -11,7 +11,16 @@ from typing import Any
 
 from ...errors import ArgumentError
 from ..arrays.device import HOST
-from ..arrays.layout import ArrayLibrary, ExchangeProtocol, Layout, Shape, checked_buffer, may_be_lazy, read_argument
+from ..arrays.layout import (
+    ArrayLibrary,
+    Buffer,
+    ExchangeProtocol,
+    Layout,
+    Shape,
+    checked_buffer,
+    may_be_lazy,
+    read_argument,
+)
 from ..backends.base import Backend, Bind, Enqueue
 from ..fault.flight_recorder import OpInfo
 from . import plans, rms_norm
@@ -39,7 +48,7 @@ class Launchable:
 class CompiledOp(Launchable):
     """A plan, made ready for one backend. It serves all calls with the same options and layouts."""
 
-    recipe: Recipe
+    recipe: Recipe | None  # None if no planner made it
     plan: OpPlan
     bind: Bind
     libraries: tuple[ArrayLibrary, ...]  # of x and of the result, where there is one
@@ -96,7 +105,7 @@ class OpCache:
         except ArgumentError as error:
             raise type(error)(f"{planner.__name__}: {error}") from None
         if out is not None:
-            _check_overlap(op, src, dst)
+            _check_overlap(op, src, dst, _second_array(planner))
         if op.result_shape is None:
             op = self.for_windows(op, src, dst)
         bound = BoundOp(op, src, dst)
@@ -117,7 +126,7 @@ class OpCache:
 
     def renewed(self, op: CompiledOp, src: int, dst: int) -> CompiledOp:
         """An op from before the windows or the algorithms changed, as it is to run now."""
-        if op.name.startswith("all_reduce"):
+        if op.recipe and op.name.startswith("all_reduce"):
             try:
                 op = self._compiled_op(op.recipe, cacheable=True)
             except ArgumentError as error:
@@ -157,8 +166,13 @@ def _compile(backend: Backend, recipe: Recipe) -> CompiledOp:
     if source is None and planner is not plans.scatter:
         raise ArgumentError("x is None, expected an array")
     world = World(backend.rank, backend.world_size, backend.device, backend.low_latency_bytes)
-    plan = planner(world, source, target, options)
+    return compile_plan(backend, planner.__name__, planner(world, source, target, options), source, target, recipe)
 
+
+def compile_plan(
+    backend: Backend, name: str, plan: OpPlan, source: Buffer | None, target: Buffer | None, recipe: Recipe | None
+) -> CompiledOp:
+    """Make a plan ready for the backend, and remember nothing of it."""
     result_shape = plan.result_shape if target is None else None
     written = target or source
     if plan.writes and result_shape is None and written and not written.writable:
@@ -167,13 +181,13 @@ def _compile(backend: Backend, recipe: Recipe) -> CompiledOp:
     result = target if result_shape is None else source  # a new result is of x's library
     libraries = tuple(buffer.library for buffer in (source, result) if buffer)
     one_known_library = len(set(libraries)) == 1 and not isinstance(libraries[0], ExchangeProtocol)
-    needs_group = planner in (plans.send, plans.recv) and plan.steps[0].peer == backend.rank
+    needs_group = name in ("send", "recv") and plan.steps[0].peer == backend.rank
     simple = (backend.device == HOST or one_known_library) and not needs_group
     connections = backend.connections(plan.steps)
     lazy = any(may_be_lazy(buffer) for buffer in (source, target) if buffer)
     recorder = backend.faults.recorder
     return CompiledOp(
-        name=planner.__name__,
+        name=name,
         calls=[plan.info],
         recipe=recipe,
         plan=plan,
@@ -193,9 +207,9 @@ def _compile(backend: Backend, recipe: Recipe) -> CompiledOp:
     )
 
 
-def _check_overlap(op: CompiledOp, src: int, dst: int) -> None:
+def _check_overlap(op: CompiledOp, src: int, dst: int, out: str) -> None:
     """x and `out` may overlap only as NCCL's in-place form of the op has it."""
-    plan, distance, out = op.plan, dst - src, _second_array(op.recipe[0])
+    plan, distance = op.plan, dst - src
     if plan.reads and plan.writes and -plan.writes < distance < plan.reads and distance != plan.in_place:
         allowed = "" if plan.in_place is None else f", or {plan.in_place} bytes from it (in place)"
         raise ArgumentError(

@@ -221,6 +221,10 @@ class Dispatcher:
             ranges=(MemoryRange(src, src + op.plan.reads, False), MemoryRange(dst, dst + op.plan.writes, True)),
         )
 
+    def submit_uncached(self, op: CompiledOp, arrays: tuple[Any, ...], stream: Any) -> None:
+        """For an op whose steps have their own addresses, in arrays of one library."""
+        self.submit(replace(self._make_call(BoundOp(op, 0, 0), arrays[0], None, stream), arrays=arrays))
+
     def submit(self, call: OpCall) -> None:
         """Hand the call to the collector if there is one, and else launch it."""
         with self.claim(call.op.name):
