@@ -425,15 +425,15 @@ class Communicator:
         """Receive the rows that one rank sends with `send_blocks`. Other rows are untouched.
 
         Args:
-            pools: As many as the sender has, with rows of the same bytes. Their lengths and strides may differ.
+            pools: As many as the sender has, with the same dtypes and sizes of rows. Lengths and strides may differ.
             indices: The row of each pool that each block goes to: as many as the sender has, and none twice.
             src: The rank that calls `send_blocks`.
             stream: The stream to enqueue on.
 
         Raises:
             ArgumentError: As for `send_blocks`.
-            MismatchError: The sender has other numbers of indices or pools, or other rows. Nothing is written, and the
-                communicator has failed. On a GPU a later call raises this, such as `synchronize`.
+            MismatchError: The sender has other numbers of indices or pools, or other rows or dtypes. Nothing is
+                written, and the communicator has failed. On a GPU a later call raises this, such as `synchronize`.
             Error: It is on a GPU, and NVRTC is missing.
         """
         blocks.move(self._dispatcher, "recv_blocks", pools, indices, src, stream)

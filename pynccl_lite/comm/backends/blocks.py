@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from ...errors import MismatchError
 
-_LAYOUT = struct.Struct("5Q")
-_MARK = int.from_bytes(b"pyblocks", "little")
+# A mark, the numbers of blocks and of pools, a checksum of the pools, the bytes of a block, and its dtype in words.
+_LAYOUT = struct.Struct("<4sIIIQ16s")
+_MARK = b"pybl"
 
 HEADER_BYTES = _LAYOUT.size
 
@@ -28,6 +29,7 @@ class Blocks:
     """The same rows of each of some pools. They travel pool after pool, behind a header of a fixed size."""
 
     pools: list[Pool]
+    dtypes: list[str]  # of the pools, by the names that all array libraries share
     indices: Any  # NumPy's, of int64
 
     @property
@@ -37,22 +39,25 @@ class Blocks:
     def header(self) -> bytes:
         """What both sides must have alike."""
         sizes = [pool.row_bytes for pool in self.pools]
-        return _LAYOUT.pack(_MARK, len(self.indices), len(sizes), sum(sizes), zlib.crc32(repr(sizes).encode()))
+        checksum = zlib.crc32(repr((sizes, self.dtypes)).encode())
+        dtype = self.dtypes[0] if len(set(self.dtypes)) == 1 else "several dtypes"
+        return _LAYOUT.pack(_MARK, len(self.indices), len(sizes), checksum, sum(sizes), dtype.encode())
 
 
 def mismatch(peer: int, received: bytes, expected: bytes) -> MismatchError:
     """For a receiver whose sender's header is not its own."""
     theirs, ours = _describe(received), _describe(expected)
     if theirs == ours:
-        theirs = "pools whose rows have other sizes, or come in another order"
+        theirs = "pools whose rows have other sizes or dtypes, or come in another order"
     return MismatchError(f"recv_blocks: this rank expects {ours}, but rank {peer} sent {theirs}", [peer])
 
 
 def _describe(header: bytes) -> str:
-    mark, count, pools, row_bytes, _ = _LAYOUT.unpack(header)
+    mark, count, pools, _, row_bytes, padded = _LAYOUT.unpack(header)
     if mark != _MARK:
         return "something other than blocks"
-    return f"{count} blocks of {row_bytes} bytes in {pools} {'pool' if pools == 1 else 'pools'}"
+    dtype = padded.rstrip(b"\0").decode(errors="replace")
+    return f"{count} blocks of {row_bytes} bytes in {pools} {'pool' if pools == 1 else 'pools'} of {dtype}"
 
 
 def overlap(written: Sequence[Blocks], read: Sequence[Blocks]) -> bool:

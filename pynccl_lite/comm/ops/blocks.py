@@ -41,7 +41,8 @@ def move(dispatcher: Dispatcher, op_name: str, pools: Any, indices: Any, peer: o
             _refuse_capture(dispatcher, chosen)
             checked = _checked_pools(pools, backend.device, receives)
             _wait_for_indices(dispatcher, indices, chosen)
-            blocks = Blocks([pool.memory for pool in checked], _checked_indices(indices, checked))
+            dtypes = [pool.layout.dtype for pool in checked]
+            blocks = Blocks([pool.memory for pool in checked], dtypes, _checked_indices(indices, checked))
             if receives:
                 _require_separate_rows(blocks)
         except ArgumentError as error:
@@ -53,7 +54,7 @@ def move(dispatcher: Dispatcher, op_name: str, pools: Any, indices: Any, peer: o
 
 def _plan(op_name: str, direction: str, blocks: Blocks, pools: list[_CheckedPool], peer: int) -> OpPlan:
     first = pools[0].layout
-    is_mixed = any(pool.layout.dtype != first.dtype for pool in pools)
+    is_mixed = len(set(blocks.dtypes)) > 1
     dtype, itemsize = ("uint8", 1) if is_mixed else (first.dtype, first.itemsize or 1)
     nbytes, row_length = blocks.nbytes, sum(pool.row_bytes for pool in blocks.pools) // itemsize
     track = f"{direction.lower()} {peer}"

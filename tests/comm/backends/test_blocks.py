@@ -145,9 +145,18 @@ def test_the_kernel_writes_nothing_after_a_mismatch_and_the_host_hears_of_it(fak
         receiver.recv_blocks(OnGpu(target), range(6), 0)
         if watch:
             until(lambda: receiver.failure)
-        text = "expects 6 blocks of 4 bytes in 1 pool, but rank 0 sent 4 blocks of 6 bytes in 1 pool"
+        text = "expects 6 blocks of 4 bytes in 1 pool of uint8, but rank 0 sent 4 blocks of 6 bytes in 1 pool of uint8"
         assert pytest.raises(pl.MismatchError, receiver.synchronize).match(text)
         fake.set(FAKE_BUSY=0)
+    assert not target.any()
+
+
+def test_the_kernel_writes_nothing_into_a_pool_of_another_dtype(fake):
+    source, target = np.ones((2, 4), "int16"), np.zeros((2, 4), "float16")
+    with two_ranks(fake, watch=False) as (sender, receiver):
+        sender.send_blocks(OnGpu(source), [0], 1)
+        receiver.recv_blocks(OnGpu(target), [0], 0)
+        pytest.raises(pl.MismatchError, receiver.synchronize).match("of float16, but rank 0 sent .* of int16")
     assert not target.any()
 
 

@@ -172,8 +172,8 @@ def test_pools_that_cannot_be_used_as_they_are(comm):
         return
     for text, pool in cases.items():
         pytest.raises(pl.ArgumentError, comm.recv_blocks, pool, [0, 1], 0).match(text)
-    comm.recv_blocks(pool := torch.zeros(2, 1, dtype=torch.int16), [0, 1], 0)
-    assert pool.view(torch.uint8).tolist() == [[6, 7], [2, 3]]
+    comm.recv_blocks(pool := torch.zeros(2, 2, dtype=torch.uint8), [0, 1], 0)
+    assert pool.tolist() == [[6, 7], [2, 3]]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_sides_that_disagree_fail_with_nothing_written(comm, row_sizes, count, t
     with patient(own):
         move(pools[0][:, :1], [], 1 - own.rank)
         own.barrier()
-    text = f"expects 2 blocks of 32 bytes in 2 pools, but rank 0 {text}"
+    text = f"expects 2 blocks of 32 bytes in 2 pools of uint8, but rank 0 {text}"
     if comm.engine == "nccl" and count == 3:  # a network may be the first to notice too long a message
         text += "|send_blocks of 96 uint8 in rows of 32"
     with ends_with(pl.MismatchError, 15, match=text):
@@ -204,6 +204,42 @@ def test_sides_that_disagree_fail_with_nothing_written(comm, row_sizes, count, t
     for pool in pools:
         assert (xp.get(pool) == own.rank).all()
     comm.barrier()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("sent", "expected", "text"),
+    [
+        (["bfloat16"], ["float16"], "1 pool of float16, but rank 0 sent 1 blocks of 8 bytes in 1 pool of bfloat16"),
+        (["float8_e4m3fnuz"], ["float8_e4m3fn"], "of float8_e4m3fn, but .* of float8_e4m3fnuz"),
+        (["int8", "uint8"], ["uint8", "int8"], "of several dtypes, but rank 0 sent pools .* other sizes or dtypes"),
+    ],
+)
+def test_pools_of_other_dtypes_are_not_reinterpreted(comm, sent, expected, text):
+    own, xp = fresh(comm, timeout=30), Arrays("torch", "cpu")
+    values = [random_bits(own.rank, (2, 4), dtype) for dtype in (expected if own.rank else sent)]
+    pools = [xp.put(each) for each in values]
+    with ends_with(pl.MismatchError, 15, match=text):
+        (own.recv_blocks if own.rank else own.send_blocks)(pools, [0], 1 - own.rank)
+        until(lambda: own.failure)
+        own.synchronize()
+    own.abort()
+    for pool, each in zip(pools, values, strict=True):
+        xp.expect(pool, each)
+    comm.barrier()
+
+
+def test_the_two_sides_may_use_different_libraries(comm, xp):
+    dtypes = "bool", "uint8", "int64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"
+    values = [random_bits(0, (2, 3), dtype) for dtype in dtypes]
+    if comm.rank == 0:
+        comm.send_blocks([Arrays("torch", xp.device).put(each) for each in values], [0, 1], 1)
+        comm.barrier()
+        return
+    comm.recv_blocks(pools := [xp.blank((2, 3), dtype) for dtype in dtypes], [0, 1], 0)
+    comm.barrier()
+    for pool, each in zip(pools, values, strict=True):
+        xp.expect(pool, each)
 
 
 @pytest.mark.host
@@ -236,7 +272,8 @@ def test_overlap_against_sets_of_bytes():
     def draw():
         layouts = rng.integers(100, 130, 3), rng.choice([-5, 0, 2, 9, 9, 9, 9], 3), rng.integers(5, size=3)
         pools = [Pool(*map(int, each)) for each in zip(*layouts, strict=True)]
-        return Blocks(pools[: rng.integers(1, 4)], rng.integers(4, size=rng.integers(3)))
+        pools = pools[: rng.integers(1, 4)]
+        return Blocks(pools, ["uint8"] * len(pools), rng.integers(4, size=rng.integers(3)))
 
     def addresses(calls):
         rows = [(pool, index) for blocks in calls for pool in blocks.pools for index in blocks.indices]
