@@ -407,6 +407,9 @@ class Communicator:
     def send_blocks(self, pools: Any, indices: Any, dst: int, *, stream: Any = None) -> None:
         """Send some rows of each pool to one rank, such as the pages of a KV cache, through a buffer of 16 MiB.
 
+        A `group()` of blocks moves with all its peers in step, like a collective. Each peer must meet it with one call
+        or one group, and all ranks must come to such groups in the same order.
+
         Args:
             pools: A torch, CuPy or NumPy array, or a sequence of them, one for each layer. Each row of the first
                 dimension must be contiguous, and rows may lie apart.

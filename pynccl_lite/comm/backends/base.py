@@ -78,7 +78,11 @@ class Backend(ABC):
         """
 
     def launch_blocks(self, batch: Sequence[tuple["Backend", Work]]) -> None:
-        """`launch_together` for blocks. It goes in rounds, each with the next message to and from each peer."""
+        """`launch_together` for blocks. It goes in rounds, each with the next message to and from each peer.
+
+        So a peer that is late holds up the others. One stream and a bounded buffer allow nothing else, and the host
+        backend does the same, so that an order of calls that would deadlock on a GPU shows on the CPU.
+        """
         tracks: dict[Backend, dict[Hashable, list[Work]]] = defaultdict(lambda: defaultdict(list))
         for backend, work in batch:
             tracks[backend][work.steps[0].name, work.steps[0].peer].append(work)

@@ -24,6 +24,11 @@ from .flight_recorder import (
 DIED = "has died: its connection ended without a goodbye"
 SENT_NONSENSE = "sent a message that makes no sense"
 
+_ORDER_OF_BLOCKS = (
+    "suspect the network, or the order of the calls: a group of blocks moves with all its peers in step, so each peer "
+    "must meet it with one call or one group, and all ranks must come to such groups in the same order"
+)
+
 _MAX_LINES = 8  # of one kind in a message
 
 
@@ -91,6 +96,9 @@ def diagnose(failure: RankFailure, reports: Mapping[int, RankReport], silent: Co
         at_fault = behind or dict.fromkeys(queued, "made the call, but earlier work on its stream has not finished")
         if not failure.ranks:
             at_fault = _last_in_replays(reports) or at_fault
+        if in_blocks := _waiting_in_blocks(reports):
+            lines.append(_ORDER_OF_BLOCKS)
+            at_fault = at_fault or in_blocks  # on a GPU each has enqueued all its calls, so none is behind
     if at_fault or silent:
         any_left = any(reports[rank].activity == LEFT for rank in at_fault)
         error = CollectiveTimeoutError if timed_out and not any_left else PeerLostError
@@ -200,6 +208,16 @@ def _last_in_replays(reports: Mapping[int, RankReport]) -> dict[int, str]:
     fewest = min(counts.values())
     last = [rank for rank, count in counts.items() if count == fewest]
     return _ranks_behind(max(counts, key=counts.__getitem__), reports, last)
+
+
+def _waiting_in_blocks(reports: Mapping[int, RankReport]) -> dict[int, str]:
+    """The ranks that wait after a call of blocks, if there are several, which may then wait for each other."""
+    found = {
+        rank: f"is {_describe_activity(report)}"
+        for rank, report in reports.items()
+        if report.activity == WAITING and report.last and report.last[1].startswith(("send_blocks", "recv_blocks"))
+    }
+    return found if len(found) > 1 else {}
 
 
 def _name_call(rank: int, track: str, turn: int) -> str:

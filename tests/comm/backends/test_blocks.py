@@ -19,14 +19,14 @@ from pynccl_lite.comm.backends.nccl.backend import NcclBackend
 
 from ...arrays import random_bits
 from ...fakes import HERE, Array, Stream
-from ...jobs import until
+from ...jobs import meet_as_threads, until
 
 
 class OnGpu(Array):
     """A NumPy array that passes for CuPy's."""
 
-    def __init__(self, values):
-        super().__init__(values.ctypes.data, values.shape, values.dtype)
+    def __init__(self, values, device=0):
+        super().__init__(values.ctypes.data, values.shape, values.dtype, device)
         self.values, self._c_contiguous = values, values.flags.c_contiguous
         self.ndim, self.strides, self.itemsize = values.ndim, values.strides, values.itemsize
 
@@ -34,7 +34,7 @@ class OnGpu(Array):
         return len(self.values)
 
     def __getitem__(self, key):
-        return OnGpu(self.values[key])
+        return OnGpu(self.values[key], self.data.device_id)
 
 
 @functools.cache
@@ -158,6 +158,24 @@ def test_the_kernel_writes_nothing_into_a_pool_of_another_dtype(fake):
         receiver.recv_blocks(OnGpu(target), [0], 0)
         pytest.raises(pl.MismatchError, receiver.synchronize).match("of float16, but rank 0 sent .* of int16")
     assert not target.any()
+
+
+def test_a_deadlock_on_the_streams_names_the_ranks_and_the_rule(fake):
+    comms = meet_as_threads(5, timeout=2)
+    pools = [OnGpu(np.zeros((2, 8), "u1"), device=rank % 2) for rank in range(4)]
+    fake.set(FAKE_BUSY=1)
+    with mock.patch.object(build, "cubin", lambda *_: kernel(fake.folder)):
+        for sender in comms[:2]:
+            with sender.group():
+                sender.send_blocks(pools[sender.rank], [0], 2)
+                sender.send_blocks(pools[sender.rank], [0], 3)
+        for receiver, src in ((2, 0), (2, 1), (3, 1), (3, 0)):
+            comms[receiver].recv_blocks(pools[receiver], [1], src)
+    until(lambda: all(comm.failure for comm in comms))
+    fake.set(FAKE_BUSY=0)
+    for comm in comms:
+        assert (type(comm.failure), comm.failure.ranks) == (pl.CollectiveTimeoutError, [0, 1, 2, 3])
+        assert "all its peers in step" in str(comm.failure)
 
 
 def test_pools_are_held_while_another_stream_uses_them(fake):

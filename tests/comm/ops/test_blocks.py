@@ -1,5 +1,6 @@
 """`send_blocks` and `recv_blocks` against NumPy's own indexing, on both engines."""
 
+import contextlib
 import re
 import tracemalloc
 
@@ -89,6 +90,40 @@ def pass_round_a_ring(comm, xp):
 @pytest.mark.sizes(1, 2, 3)
 def test_a_group_sends_and_receives_at_once(comm, xp):
     pass_round_a_ring(comm, xp)
+
+
+def two_send_to_two(comm, sources, grouped):
+    """Ranks 0 and 1 group their sends to 2 and 3. Each has more than a socket's buffers, or one piece on a GPU."""
+    pool = torch.full((80, 1 << 19), comm.rank, dtype=torch.uint8, device=comm.device)
+    if comm.rank < 2:
+        with comm.group():
+            comm.send_blocks(pool, range(40), 2)
+            comm.send_blocks(pool, range(40), 3)
+    else:
+        with comm.group() if grouped else contextlib.nullcontext():
+            for src in sources:
+                comm.recv_blocks(pool, range(40 * src, 40 * src + 40), src)
+    comm.barrier()
+    return pool
+
+
+@pytest.mark.sizes(4)
+def test_groups_that_are_met_by_groups_or_in_one_order(comm):
+    for sources, grouped in (((0, 1) if comm.rank == 2 else (1, 0), True), ((1, 0), False)):
+        pool = two_send_to_two(comm, sources, grouped)
+        assert comm.rank < 2 or ((pool[:40] == 0).all() and (pool[40:] == 1).all())
+
+
+@pytest.mark.host
+@pytest.mark.sizes(4)
+@pytest.mark.parametrize("one_groups", [False, True])
+def test_groups_that_are_met_otherwise_time_out_with_the_rule(comm, one_groups):
+    own = fresh(comm, timeout=2)
+    with ends_with(pl.CollectiveTimeoutError, 15, match="all its peers in step(?s:.*)rank . .*waiting"):
+        two_send_to_two(own, (0, 1) if own.rank == 2 else (1, 0), grouped=one_groups and own.rank == 2)
+    assert own.failure.ranks
+    own.abort()
+    comm.barrier()
 
 
 def test_blocks_keep_their_place_among_plain_messages_and_are_recorded(comm, xp):
