@@ -19,6 +19,10 @@ from ..fault.watchdog import Watchdog
 from ..lifecycle import Lifecycle
 from .steps import BARRIER, Step
 
+STAGED_BYTES = (
+    8 << 20
+)  # the largest result of a `run_on_bytes` that is one of several, which bounds its buffer on a GPU
+
 # Makes a call, and returns 0, None, or a code for `check_result`. So as a rule no Python stands around the C call.
 Enqueue = Callable[[], int | None]
 Bind = Callable[[int, int, int], Enqueue]  # given the source's address, the destination's, and the stream
@@ -148,9 +152,16 @@ class Backend(ABC):
         deadline, size = deadline or self.faults.deadline(), self.world_size
         packed = self.run_on_bytes(Step("AllGather", 8), len(data).to_bytes(8, "little"), 8 * size, deadline)
         lengths = [int.from_bytes(packed[8 * rank : 8 * rank + 8], "little") for rank in range(size)]
-        longest = max(lengths)
-        packed = self.run_on_bytes(Step("AllGather", longest), data.ljust(longest), longest * size, deadline)
-        return [packed[longest * rank : longest * rank + length] for rank, length in enumerate(lengths)]
+        longest, most = max(lengths), STAGED_BYTES // size
+        pieces: list[list[bytes]] = [[] for _ in lengths]
+        for start in range(0, longest, most):
+            nbytes = min(most, longest - start)
+            own = data[start : start + nbytes].ljust(nbytes)
+            packed = self.run_on_bytes(Step("AllGather", nbytes), own, nbytes * size, deadline)
+            for rank, length in enumerate(lengths):
+                if length > start:
+                    pieces[rank].append(packed[nbytes * rank : nbytes * rank + min(nbytes, length - start)])
+        return [b"".join(each) for each in pieces]
 
     @abstractmethod
     def split(

@@ -11,7 +11,7 @@ from typing import Any
 from ...cluster.deadline import Deadline, checked_timeout
 from ...errors import ArgumentError, name_ranks
 from ..arguments import checked_rank
-from ..backends.base import Backend
+from ..backends.base import STAGED_BYTES, Backend
 from ..backends.steps import Step
 from ..fault.flight_recorder import OpInfo
 from .blocking import blocking_call
@@ -20,7 +20,6 @@ from .dispatch import Dispatcher
 MAX_BYTES = 1 << 30  # from one rank
 _LENGTH_BYTES = 8
 _FIRST_BYTES = 1016  # of a broadcast go with its length, so that a short one takes a single step
-_PIECE_BYTES = 8 << 20  # of the rest go at a time, which bounds the buffer on a GPU
 
 # A key as `json.dumps` writes a number, True, False or None. Only a text that has one is worth a closer look.
 _KEY_OF_NO_STRING = re.compile(rb'"(?:[-0-9][-+.0-9e]*|-?Infinity|NaN|true|false|null)": ')
@@ -67,8 +66,8 @@ def _broadcast(dispatcher: Dispatcher, op_name: str, data: bytes, root: int, tim
         length = int.from_bytes(first[:_LENGTH_BYTES], "little")
         if length <= MAX_BYTES:
             pieces = [first[_LENGTH_BYTES:][:length]]
-            for start in range(_FIRST_BYTES, length, _PIECE_BYTES):
-                pieces.append(broadcast(data[start : start + _PIECE_BYTES], min(_PIECE_BYTES, length - start)))
+            for start in range(_FIRST_BYTES, length, STAGED_BYTES):
+                pieces.append(broadcast(data[start : start + STAGED_BYTES], min(STAGED_BYTES, length - start)))
             return b"".join(pieces)
     raise ArgumentError(f"{op_name}: the root, rank {root}, has {length} bytes, expected at most {MAX_BYTES}")
 

@@ -35,6 +35,17 @@ def test_bytes_of_any_length(comm):
 
 
 @pytest.mark.sizes(3)
+def test_values_of_uneven_lengths_are_gathered_in_bounded_pieces(comm):
+    backend, piece = comm._core.backend, (8 << 20) // 3
+    for lengths, steps in (((2, 900, 30), 2), ((piece + 1, piece, 2), 3), ((100, 2 * piece + 7, piece - 1), 4)):
+        values = [np.random.default_rng(length).bytes(length).hex()[: length - 2] for length in lengths]
+        with mock.patch.object(backend, "run_on_bytes", wraps=backend.run_on_bytes) as run_on_bytes:
+            is_right = comm.all_gather_json(values[comm.rank]) == values
+        assert is_right and run_on_bytes.call_count == steps
+        assert max(call.args[2] for call in run_on_bytes.call_args_list) <= 8 << 20
+
+
+@pytest.mark.sizes(3)
 def test_too_much_is_refused_on_all_ranks_which_stay_in_step(comm):
     with pytest.raises(pl.ArgumentError, match="rank 1, has 1073741825 bytes, expected at most 1073741824"):
         comm.broadcast_bytes(bytes(2**30 + 1) if comm.rank == 1 else None, 1, timeout=math.inf)
