@@ -9,9 +9,9 @@ from ..errors import ArgumentError
 from . import clock
 
 
-def checked_timeout(seconds: object) -> float:
+def checked_timeout(seconds: object, name: str = "timeout") -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
-        raise ArgumentError(f"timeout is {seconds!r}, expected a positive number of seconds, or math.inf")
+        raise ArgumentError(f"{name} is {seconds!r}, expected a positive number of seconds, or math.inf")
     return float(seconds)
 
 

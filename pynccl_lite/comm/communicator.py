@@ -508,7 +508,7 @@ class Communicator:
             ArgumentError: This is inside `group()` or a capture.
             CollectiveTimeoutError: They did not finish in time. The communicator has then failed.
         """
-        with blocking_call(self._dispatcher, "synchronize", deadline=self._deadline(timeout)):
+        with blocking_call(self._dispatcher, "synchronize", deadline=self._deadline("synchronize", timeout)):
             self._core.backend.free_dropped_memory()
 
     def barrier(self, timeout: float | None = None) -> None:
@@ -521,7 +521,8 @@ class Communicator:
             ArgumentError: This is inside `group()` or a capture.
             CollectiveTimeoutError: Not all ranks came in time. The communicator has then failed.
         """
-        with blocking_call(self._dispatcher, "barrier", OpInfo("barrier"), self._deadline(timeout)) as deadline:
+        own_deadline = self._deadline("barrier", timeout)
+        with blocking_call(self._dispatcher, "barrier", OpInfo("barrier"), own_deadline) as deadline:
             self._core.backend.run_on_bytes(BARRIER, bytes(4), 4, deadline)
 
     def broadcast_bytes(
@@ -533,7 +534,9 @@ class Communicator:
             data: On the root, up to 1 GiB. Elsewhere it is ignored.
             root: The rank that has the bytes.
             timeout: Seconds that this rank waits, in place of the communicator's timeout, or `math.inf`. It then sleeps
-                until the root comes, using neither a CPU core nor the GPU. Each rank chooses its own.
+                until the root comes, using neither a CPU core nor the GPU. Each rank chooses its own. `math.inf`
+                covers only that sleep: the transfer, and all of the root's call, then have the communicator's timeout.
+                If it expires, the communicator fails.
 
         Returns:
             The bytes.
@@ -542,6 +545,7 @@ class Communicator:
             ArgumentError: An argument is wrong, or this is inside `group()` or a capture. Too many bytes are refused on
                 all ranks.
             CollectiveTimeoutError: The root did not come in time. The communicator has then failed.
+            MismatchError: The root is in `broadcast_json`. The communicator has then failed.
         """
         return messages.broadcast_bytes(self._dispatcher, data, root, timeout)
 
@@ -560,6 +564,7 @@ class Communicator:
         Raises:
             ArgumentError: The value is no JSON, or as for `broadcast_bytes`.
             CollectiveTimeoutError: The root did not come in time. The communicator has then failed.
+            MismatchError: The root is in `broadcast_bytes`. The communicator has then failed.
         """
         return messages.broadcast_json(self._dispatcher, value, root, timeout)
 
@@ -613,8 +618,8 @@ class Communicator:
         """
         low_latency.enable(self, self._core, max_bytes)
 
-    def _deadline(self, timeout: float | None) -> Deadline | None:
-        return None if timeout is None else self._core.faults.deadline(checked_timeout(timeout))
+    def _deadline(self, op_name: str, timeout: float | None) -> Deadline | None:
+        return None if timeout is None else self._core.faults.deadline(self._seconds(op_name, timeout))
 
     # Memory
 
@@ -771,7 +776,7 @@ class Communicator:
         for name, value in (("replace", replace), ("quorum", quorum)):
             if not isinstance(value, int):
                 raise ArgumentError(f"recover: {name} is {value!r}, expected True or False")
-        return from_core(recovery.recover(self._core, self._seconds(timeout), bool(replace), bool(quorum)))
+        return from_core(recovery.recover(self._core, self._seconds("recover", timeout), bool(replace), bool(quorum)))
 
     def grow(self, count: int, timeout: float | None = None) -> "Communicator":
         """Take in newcomers that call `join`, and close this communicator. Every rank calls it.
@@ -788,7 +793,7 @@ class Communicator:
             CollectiveTimeoutError: Too few newcomers came. This communicator stays usable.
             MismatchError: The ranks' counts differ. It stays usable then too.
         """
-        seconds = self._seconds(timeout)
+        seconds = self._seconds("grow", timeout)
 
         def agree() -> None:
             with agreement.local_checks(self, "grow"):
@@ -798,8 +803,8 @@ class Communicator:
 
         return from_core(recovery.grow(self._core, integer(count), seconds, agree))
 
-    def _seconds(self, timeout: float | None) -> float:
-        return self._core.faults.options.timeout if timeout is None else checked_timeout(timeout)
+    def _seconds(self, op_name: str, timeout: float | None) -> float:
+        return self._core.faults.options.timeout if timeout is None else checked_timeout(timeout, f"{op_name}: timeout")
 
     def close(self) -> None:
         """Wait for what is enqueued, then free the communicator and its graphs. Closing again does nothing.

@@ -152,6 +152,7 @@ class Backend(ABC):
         deadline, size = deadline or self.faults.deadline(), self.world_size
         packed = self.run_on_bytes(Step("AllGather", 8), len(data).to_bytes(8, "little"), 8 * size, deadline)
         lengths = [int.from_bytes(packed[8 * rank : 8 * rank + 8], "little") for rank in range(size)]
+        deadline = self.faults.deadline_once_begun(deadline)
         longest, most = max(lengths), STAGED_BYTES // size
         pieces: list[list[bytes]] = [[] for _ in lengths]
         for start in range(0, longest, most):

@@ -9,6 +9,7 @@
 """
 
 import copy
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -75,6 +76,10 @@ class FaultHandler:
     def deadline(self, seconds: float | None = None) -> Deadline:
         """For a wait on other ranks, by default of the timeout. It passes early if the communicator fails or closes."""
         return Deadline(self.options.timeout if seconds is None else seconds, self.lifecycle.has_stopped)
+
+    def deadline_once_begun(self, for_beginning: Deadline) -> Deadline:
+        """For the rest of a call. A rank may wait without end for one to begin, but not for it to finish."""
+        return self.deadline() if for_beginning.seconds == math.inf else for_beginning
 
     def add_mesh_axis(self, fail: Callable[[BaseException], None]) -> None:
         self._mesh_axes.append(fail)

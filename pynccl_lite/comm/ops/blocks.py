@@ -119,7 +119,9 @@ def _checked_indices(indices: Any, pools: list[_CheckedPool]) -> Any:
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"indices cannot be read as a list of integers: {error}") from None
     if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
-        found = f"a {type(indices).__name__} with shape {values.shape} and dtype {values.dtype}"
+        found = f"a {type(indices).__name__}"
+        if values.ndim or hasattr(indices, "shape"):  # NumPy takes a set, a generator or a slice for one object
+            found += f" with shape {values.shape} and dtype {values.dtype}"
         raise ArgumentError(f"indices is {found}, expected a list or an array of integers, with one dimension")
     shortest = min(pools, key=lambda pool: pool.length)
     if (wrong := numpy.flatnonzero((values < 0) | (values >= shortest.length))).size:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -13,20 +14,16 @@ import numpy as np
 import pytest
 
 import pynccl_lite as pl
+from pynccl_lite.comm.backends.nccl.backend import NcclBackend
 from pynccl_lite.comm.fault.arrivals import Arrivals
 from pynccl_lite.comm.ops import messages
 
-from ...jobs import ends_with, fresh, meet_as_threads, patient, run_job, short_timeout, until
-
-# On the CPU, `spins` makes the host engine wait as NCCL's does, over the control channel.
-EACH_WAY = pytest.mark.parametrize(
-    ("device", "spins"), [("cpu", False), ("cpu", True), pytest.param("cuda", True, marks=pytest.mark.gpu)]
-)
+from ...jobs import ON_EACH_DEVICE, ends_with, fresh, meet_as_threads, patient, run_job, short_timeout, until
 
 
 @pytest.mark.sizes(1, 3)
 def test_bytes_of_any_length(comm):
-    for turn, length in enumerate((0, 1, 1015, 1016, 1017, 1016 + (8 << 20), (9 << 20) + 1)):
+    for turn, length in enumerate((0, 1, 1014, 1015, 1016, 1015 + (8 << 20), (9 << 20) + 1)):
         root, data = turn % comm.world_size, np.random.default_rng(length).bytes(length)
         given = (bytes, bytearray, memoryview)[turn % 3](data) if comm.rank == root else None
         received = comm.broadcast_bytes(given, root, timeout=(None, 60)[turn % 2])
@@ -64,15 +61,49 @@ def test_wrong_arguments_send_nothing(comm):
         "data is a str, expected bytes": lambda: comm.broadcast_bytes("text"),
         "data is a int, expected bytes": lambda: comm.broadcast_bytes(5),
         "broadcast_bytes: root is 2": lambda: comm.broadcast_bytes(b"", 2),
-        "timeout is 0": lambda: comm.broadcast_bytes(b"", timeout=0),
-        "timeout is nan": lambda: comm.broadcast_json(1, timeout=math.nan),
-        "timeout is 'long'": lambda: comm.all_gather_json(1, timeout="long"),
+        "broadcast_bytes: timeout is 0": lambda: comm.broadcast_bytes(b"", timeout=0),
+        "broadcast_json: timeout is nan": lambda: comm.broadcast_json(1, timeout=math.nan),
+        "all_gather_json: timeout is 'long'": lambda: comm.all_gather_json(1, timeout="long"),
+        "barrier: timeout is 0": lambda: comm.barrier(0),
+        "synchronize: timeout is 0": lambda: comm.synchronize(0),
+        "recover: timeout is 0": lambda: comm.recover(0),
+        "grow: timeout is 0": lambda: comm.grow(1, 0),
     }
     for text, call in cases.items() if comm.rank == 0 else ():
         pytest.raises(pl.ArgumentError, call).match(text)
     with comm.group(), pytest.raises(pl.ArgumentError, match=r"broadcast_bytes: .* inside group"):
         comm.broadcast_bytes(b"", timeout=math.inf)
     assert comm.broadcast_bytes(b"in step", timeout=30) == b"in step"
+
+
+@pytest.mark.host
+@pytest.mark.sizes(1)
+def test_too_much_is_refused_without_a_copy(comm):
+    data = bytearray(4 << 20)
+    tracemalloc.start()
+    with mock.patch.object(messages, "MAX_BYTES", 1 << 20):
+        for given in (data, memoryview(data).cast("q")):
+            pytest.raises(pl.ArgumentError, comm.broadcast_bytes, given).match("has 4194304 bytes")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize(
+    ("roots_call", "value", "other_call"),
+    [("bytes", b"\xff", "json"), ("bytes", b"12", "json"), ("json", 12, "bytes")],
+)
+def test_bytes_do_not_meet_json(comm, roots_call, value, other_call):
+    own = fresh(comm, timeout=30)
+    text = f"is in broadcast_{other_call}, but its root, rank 0, is in broadcast_{roots_call}"
+    with ends_with(pl.MismatchError, 10, match=text):
+        getattr(own, f"broadcast_{other_call if own.rank else roots_call}")(value)
+        until(lambda: own.failure)
+        own.synchronize()
+    own.abort()
+    comm.barrier()
 
 
 @pytest.mark.host
@@ -106,9 +137,8 @@ def test_a_warning_that_raises_leaves_no_rank_waiting(comm):
 # Waiting
 
 
-def connected(comm, spins):
+def connected(comm):
     """With NCCL's first connections made, which are not under test."""
-    comm._core.backend.spins = spins
     with patient(comm):
         for root in range(comm.world_size):
             comm.broadcast_json(None, root)
@@ -120,7 +150,7 @@ def connected(comm, spins):
 @pytest.mark.parametrize("check", [False, True])
 def test_followers_sleep_for_longer_than_the_timeout(comm, check):
     pause = short_timeout(comm.device) + 0.5
-    with connected(fresh(comm, check=check), spins=True) as own:
+    with connected(fresh(comm, check=check)) as own:
         backend, steps_began = own._core.backend, []
 
         def run_on_bytes(*arguments, real=backend.run_on_bytes):
@@ -148,7 +178,7 @@ def test_followers_sleep_for_longer_than_the_timeout(comm, check):
 @pytest.mark.sizes(3)
 def test_ranks_mix_roots_and_timeouts_in_any_order_of_arrival(comm):
     shared, private = np.random.default_rng(0), np.random.default_rng(1 + comm.rank)
-    with connected(fresh(comm, timeout=30), spins=True) as own:
+    with connected(fresh(comm, timeout=30)) as own:
         for turn in range(200 if comm.device == "cpu" else 30):
             root, timeout = int(shared.integers(4)), (None, 30, math.inf)[private.integers(3)]
             time.sleep(0.002 * private.integers(2))
@@ -161,7 +191,7 @@ def test_ranks_mix_roots_and_timeouts_in_any_order_of_arrival(comm):
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("name", ["broadcast_bytes", "broadcast_json", "all_gather_json"])
 def test_a_short_timeout_names_the_late_rank(comm, name):
-    own = connected(fresh(comm, timeout=60), spins=True)
+    own = connected(fresh(comm, timeout=60))
     if comm.rank == 1:
         with ends_with(pl.CollectiveTimeoutError, 10, [0], f"rank 0 never arrived at .*{name}", after=0.3):
             getattr(own, name)(None, timeout=0.3)
@@ -171,7 +201,7 @@ def test_a_short_timeout_names_the_late_rank(comm, name):
 
 @pytest.mark.sizes(2)
 def test_data_calls_keep_their_deadline(comm):
-    own = connected(fresh(comm), spins=True)
+    own = connected(fresh(comm))
     x = own.empty(4, "float32")
     with patient(own):
         own.all_reduce(x)
@@ -186,8 +216,72 @@ def test_data_calls_keep_their_deadline(comm):
     comm.barrier()
 
 
-def lose_the_root(rank, spins, root, how):
-    comm = connected(rank.join(timeout=math.inf), spins)
+@pytest.mark.host
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("watch", [True, False])
+def test_a_root_has_the_communicators_timeout_in_place_of_an_infinite_one(comm, watch):
+    own = fresh(comm, timeout=1, watch=watch)
+    if own.rank == 0:
+        with ends_with(pl.CollectiveTimeoutError, 8, [1], after=1):
+            own.broadcast_bytes(bytes(32 << 20), timeout=math.inf)
+    comm.barrier(timeout=20)
+    own.abort()
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2)
+@pytest.mark.parametrize("watch", [True, False])
+@pytest.mark.parametrize("name", ["broadcast_json", "all_gather_json"])
+def test_a_call_that_has_begun_has_the_communicators_timeout(comm, name, watch):
+    own = fresh(comm, timeout=1, watch=watch)
+    backend, steps = own._core.backend, []
+
+    def stall_in_the_second_step(*arguments, real=backend.run_on_bytes):
+        if steps:
+            comm.barrier(timeout=20)
+            raise KeyboardInterrupt
+        steps.append(arguments)
+        return real(*arguments)
+
+    if own.rank == 0:
+        with mock.patch.object(backend, "run_on_bytes", stall_in_the_second_step), pytest.raises(KeyboardInterrupt):
+            getattr(own, name)("x" * 5000, timeout=math.inf)
+    else:
+        with ends_with(pl.CollectiveTimeoutError, 8, [0], after=1):
+            getattr(own, name)(None, timeout=math.inf)
+        comm.barrier()
+    own.abort()
+
+
+@pytest.mark.host
+@pytest.mark.sizes(2, 3)
+def test_ranks_that_disagree_on_the_root_do_not_wait_for_ever(comm):
+    own = fresh(comm, timeout=1)
+    with ends_with(pl.CollectiveTimeoutError, 8, match="first differ(?s:.*)with root 1"):
+        own.broadcast_bytes(b"x", (own.rank + 1) % own.world_size, timeout=math.inf)
+    own.abort()
+    comm.barrier()
+
+
+def test_no_kernel_of_a_broadcast_runs_for_ever(fake):
+    comms = meet_as_threads(2, timeout=1)
+    both_are_there = threading.Barrier(2)
+
+    def never_finish(*arguments, real=NcclBackend.run_on_bytes):
+        both_are_there.wait(10)
+        fake.set(FAKE_BUSY=1)
+        return real(*arguments)
+
+    with mock.patch.object(NcclBackend, "run_on_bytes", never_finish), ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(comm.broadcast_bytes, b"x", timeout=math.inf) for comm in comms]
+        try:
+            assert [type(call.exception(10)) for call in calls] == [pl.CollectiveTimeoutError] * 2
+        finally:
+            fake.set(FAKE_BUSY=0)
+
+
+def lose_the_root(rank, root, how):
+    comm = connected(rank.join(timeout=math.inf))
     rank.meet()
     if rank.number == root:
         time.sleep(0.3)
@@ -199,14 +293,14 @@ def lose_the_root(rank, spins, root, how):
         comm.broadcast_bytes(None, root, timeout=math.inf)
 
 
-@EACH_WAY
+@ON_EACH_DEVICE
 @pytest.mark.parametrize(("root", "how"), [(0, "killed"), (1, "killed"), (0, "closes"), (1, "closes")])
-def test_a_root_that_goes_wakes_its_followers(device, spins, root, how):
-    run_job(lose_the_root, 3, device, spins, root, how, lost=[root] if how == "killed" else [])
+def test_a_root_that_goes_wakes_its_followers(device, root, how):
+    run_job(lose_the_root, 3, device, root, how, lost=[root] if how == "killed" else [])
 
 
-def send_a_last_word(rank, spins, root):
-    comm = connected(rank.join(), spins)
+def send_a_last_word(rank, root):
+    comm = connected(rank.join())
     if rank.number == root:
         comm.broadcast_bytes(b"stop", root)
         comm.close()
@@ -217,14 +311,14 @@ def send_a_last_word(rank, spins, root):
     assert comm.broadcast_bytes(None, root, timeout=math.inf) == b"stop"
 
 
-@EACH_WAY
+@ON_EACH_DEVICE
 @pytest.mark.parametrize("root", [0, 1])
-def test_a_late_follower_gets_the_last_word_of_a_root_that_has_closed(device, spins, root):
-    run_job(send_a_last_word, 2, device, spins, root)
+def test_a_late_follower_gets_the_last_word_of_a_root_that_has_closed(device, root):
+    run_job(send_a_last_word, 2, device, root)
 
 
-def interrupt_the_follower(rank, spins):
-    comm = connected(rank.join(), spins)
+def interrupt_the_follower(rank):
+    comm = connected(rank.join())
     if rank.number == 1:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -236,9 +330,9 @@ def interrupt_the_follower(rank, spins):
     rank.meet()
 
 
-@EACH_WAY
-def test_ctrl_c_ends_the_wait(device, spins):
-    run_job(interrupt_the_follower, 2, device, spins)
+@ON_EACH_DEVICE
+def test_ctrl_c_ends_the_wait(device):
+    run_job(interrupt_the_follower, 2, device)
 
 
 @pytest.mark.host
@@ -274,8 +368,9 @@ def test_nccl_hears_nothing_of_a_follower_until_its_root_comes(fake):
 
 def test_from_a_bare_id_waiting_for_ever_warns(fake):
     comm = fake.comm(rank=1)
-    with pytest.warns(RuntimeWarning, match="from a bare id or with watch=False, the wait keeps a kernel running"):
+    with pytest.warns(RuntimeWarning, match="from a bare id or with watch=False, the wait keeps a kernel") as caught:
         comm.broadcast_bytes(None, timeout=math.inf)
+    assert caught[0].filename == __file__
     assert len(fake.calls("ncclBroadcast")) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error")
