@@ -16,6 +16,7 @@ import pynccl_lite as pl
 from pynccl_lite.comm.backends.low_latency import build
 from pynccl_lite.comm.backends.nccl import blocks
 from pynccl_lite.comm.backends.nccl.backend import NcclBackend
+from pynccl_lite.cuda import Gpu
 
 from ...arrays import random_bits
 from ...fakes import HERE, Array, Stream
@@ -163,16 +164,22 @@ def test_the_kernel_writes_nothing_into_a_pool_of_another_dtype(fake):
 def test_a_deadlock_on_the_streams_names_the_ranks_and_the_rule(fake):
     comms = meet_as_threads(5, timeout=2)
     pools = [OnGpu(np.zeros((2, 8), "u1"), device=rank % 2) for rank in range(4)]
-    fake.set(FAKE_BUSY=1)
-    with mock.patch.object(build, "cubin", lambda *_: kernel(fake.folder)):
+
+    def is_the_start_of_a_call(_, event):
+        return any(span.events[0] == event for comm in comms for span in list(comm._core.faults.activity.spans))
+
+    fake.set(FAKE_SKIP_KERNELS=1)
+    with (
+        mock.patch.object(build, "cubin", lambda *_: kernel(fake.folder)),
+        mock.patch.object(Gpu, "reached", is_the_start_of_a_call),
+    ):
         for sender in comms[:2]:
             with sender.group():
                 sender.send_blocks(pools[sender.rank], [0], 2)
                 sender.send_blocks(pools[sender.rank], [0], 3)
         for receiver, src in ((2, 0), (2, 1), (3, 1), (3, 0)):
             comms[receiver].recv_blocks(pools[receiver], [1], src)
-    until(lambda: all(comm.failure for comm in comms))
-    fake.set(FAKE_BUSY=0)
+        until(lambda: all(comm.failure for comm in comms))
     for comm in comms:
         assert (type(comm.failure), comm.failure.ranks) == (pl.CollectiveTimeoutError, [0, 1, 2, 3])
         assert "all its peers in step" in str(comm.failure)
