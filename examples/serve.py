@@ -9,7 +9,6 @@ import argparse
 import copy
 import http.server
 import json
-import math
 import os
 import queue
 import socketserver
@@ -51,12 +50,11 @@ class Requests:
         server.server_activate()
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def next_prompt(self, comm):
-        while self.current is None:
-            comm.synchronize()  # raises if a rank has died meanwhile
-            with suppress(queue.Empty):
-                self.current = self.waiting.get(timeout=0.1)
-        return self.current[0]
+    def next_prompt(self):
+        """None if none comes within a second."""
+        with suppress(queue.Empty):
+            self.current = self.current or self.waiting.get(timeout=1)
+        return self.current[0] if self.current else None
 
     def answer(self, tokens):
         self.current[1].set_result(tokens)
@@ -64,7 +62,7 @@ class Requests:
 
 
 @torch.no_grad()
-def serve(comm, whole_model, requests):
+def serve(comm, whole_model, requests, patience):
     """Until the communicator fails. A split model and its graph belong to one communicator, so they are made here."""
     model = copy.deepcopy(whole_model).to(comm.device)
     pl.tensor_parallel(model, comm)
@@ -72,10 +70,11 @@ def serve(comm, whole_model, requests):
     comm.barrier()
     print(f"process {os.getpid()} serves as rank {comm.rank} in generation {comm.generation}")
     while True:
-        if requests:
-            prompt = comm.broadcast_json(requests.next_prompt(comm))
-        else:
-            prompt = comm.broadcast_json(None, timeout=math.inf)  # asleep until a request comes, or a rank dies
+        # With a timeout, the other ranks sleep here. None is a heartbeat, by which a frozen rank is noticed while idle.
+        prompt = comm.broadcast_json(requests.next_prompt() if requests else None, timeout=patience)
+        if prompt is None:
+            comm.barrier(timeout=patience)  # a broadcast alone tells its root nothing of the others
+            continue
         tokens = decoder.generate(torch.tensor([prompt], device=comm.device))
         comm.synchronize()  # raises if a rank has failed, and the tokens are garbage
         if requests:
@@ -86,6 +85,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--patience", type=float, default=60, help="seconds until an idle rank counts as frozen")
     arguments = parser.parse_args()
     whole_model = load(arguments.model)  # first, so that a newcomer does not keep the others waiting afterwards
     comm = pl.init()  # in a rank that was started again, this waits for the others' recover()
@@ -94,7 +94,7 @@ def main():
         try:
             if comm.failure:
                 comm = comm.recover(replace=True)
-            serve(comm, whole_model, requests)
+            serve(comm, whole_model, requests, arguments.patience)
         except (pl.PeerLostError, pl.CollectiveTimeoutError) as error:
             print(f"lost ranks {error.ranks}; one that is only frozen is started again once you kill it")
 

@@ -11,6 +11,7 @@ import re
 import runpy
 import signal
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -164,6 +165,32 @@ def test_server_gives_the_same_tokens_after_the_death_of_each_rank(device, tmp_p
         assert pids_by_rank()[0] != pids[0]
         assert ask(port, prompt) == expected
     finally:
+        server.terminate()
+        finish(server, 128 + signal.SIGTERM)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_an_idle_server_names_a_frozen_rank(frozen, tmp_path):
+    hugging_face("llama", vocab_size=256).save_pretrained(tmp_path)
+    launch = "-m", "pynccl_lite", "launch", "--ranks=2", "--device=cpu", "--respawn=1"
+    server = start(*launch, EXAMPLES / "serve.py", tmp_path, f"--port={free_port()}", "--patience=3")
+
+    def wait_for(pattern):
+        return next(filter(None, (re.search(pattern, line) for line in server.stdout)))
+
+    give_up = threading.Timer(90, server.terminate)
+    give_up.start()
+    try:
+        pid = int(wait_for(rf"process (\d+) serves as rank {frozen}")[1])
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            assert wait_for(r"lost ranks (.*);")[1] == f"[{frozen}]"
+        finally:
+            os.kill(pid, signal.SIGKILL)
+        wait_for(f"serves as rank {frozen} in generation 1")
+    finally:
+        give_up.cancel()
         server.terminate()
         finish(server, 128 + signal.SIGTERM)
 
