@@ -112,7 +112,8 @@ def test_uneven_all_to_all_fills_the_start_of_a_larger_out(comm, xp):
 @pytest.mark.sizes(1)
 def test_the_rows_of_a_larger_out_are_checked_though_its_memory_has_served_before(comm, xp):
     x, memory, sizes = xp.blank((2, 4)), xp.blank((48,)), {"send_sizes": [2], "recv_sizes": [2]}
-    comm.all_to_all(x, out=memory.reshape(12, 4), **sizes)
+    for _ in range(2):  # a communicator's very first call is cached under a key of another kind
+        comm.all_to_all(x, out=memory.reshape(12, 4), **sizes)
     with pytest.raises(pl.ArgumentError, match="expected one dimension, or rows of 4 elements"):
         comm.all_to_all(x, out=memory.reshape(6, 8), **sizes)
 
