@@ -39,6 +39,7 @@ def test_import_is_light():
         about_torch = "NCCLLibrary PyNcclCommunicator broadcast_weights check_model parallel tensor_parallel"
         about_torch += " shard no_sync clip_grad_norm_ capture_step gathered full_state_dict state_bytes"
         about_torch += " save_checkpoint load_checkpoint export_checkpoint parallelize"
+        about_torch += " sync_weights full_parameters"
         for name in set(pl.__all__) - set(about_torch.split()):
             getattr(pl, name)
         maps = open("/proc/self/maps").read()
