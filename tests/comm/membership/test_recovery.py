@@ -86,7 +86,7 @@ def test_healthy_rank_is_waited_for_and_never_left_out(comm, comes):
 @pytest.mark.sizes(1, 2)
 def test_recovery_from_a_callback_or_with_no_failure(comm):
     made = []
-    own = fresh(comm, on_failure=lambda error: made.append(own.recover()))
+    own = fresh(comm, timeout=30, on_failure=lambda error: made.append(own.recover()))
     comm.barrier()
     if comm.rank == 0:
         made.append(own.recover())
