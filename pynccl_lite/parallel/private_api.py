@@ -28,6 +28,11 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
+def plain_name(name: str) -> str:
+    """A tensor's name without what `torch.compile` adds to it."""
+    return name.replace("_orig_mod.", "")
+
+
 def hugging_face_init(module: Any) -> Callable[[nn.Module], object] | None:
     """The method with which a Hugging Face model initializes each of its modules, or None for any other module."""
     if hasattr(type(module), "_init_weights") and hasattr(module, "config"):

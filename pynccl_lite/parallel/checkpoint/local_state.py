@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ...comm import agreement, internal
 from ...errors import ArgumentError, CheckpointError, Error, name_ranks
+from .. import private_api
 from ..sharding.full_weights import local_state_dict
 from ..sharding.layout import ShardSpec
 from ..sharding.registry import engine_of, layout_of
@@ -71,7 +72,7 @@ class LocalState:
                 raise ArgumentError(f"the model's state has {name}, which is neither a parameter nor a buffer")
             if x.is_meta:
                 raise ArgumentError(f"{name} is on the meta device; shard the model first, or call to_empty")
-            self.names.setdefault(x, []).append(name.replace("_orig_mod.", ""))  # which torch.compile adds
+            self.names.setdefault(x, []).append(private_api.plain_name(name))
         param_groups = optimizer.param_groups if optimizer else []
         if any(x not in self.names for param_group in param_groups for x in param_group["params"]):
             raise ArgumentError("the optimizer has a parameter that is not the model's")

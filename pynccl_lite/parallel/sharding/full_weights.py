@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...comm import Communicator
 from ...errors import ArgumentError
+from .. import private_api
 from ..ops import ordered_stream
 from ..packing import cast_dtype, checked_cast
 from ..tp_shard import TPShard
@@ -125,7 +126,7 @@ def full_parameters(model: nn.Module, dtype: torch.dtype | None = None) -> Itera
     """
     layout, engine = layout_of(model, "full_parameters"), engine_of(model, "full_parameters")
     dtype = checked_cast("full_parameters: dtype", dtype)
-    names: dict[Tensor, str] = {x: name.replace("_orig_mod.", "") for name, x in model.named_parameters()}
+    names: dict[Tensor, str] = {x: private_api.plain_name(name) for name, x in model.named_parameters()}
     return (
         (names[parameter], full.contiguous())
         for parameter, full in _gather_parameters(list(names), layout, engine, dtype)

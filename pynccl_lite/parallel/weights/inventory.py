@@ -1,7 +1,6 @@
 """What one rank brings to `sync_weights`, and the description of it that the other ranks get."""
 
 import functools
-import hashlib
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from ..sharding.full_weights import local_state_dict
 from ..sharding.layout import ShardSpec
 from ..sharding.registry import engines, engines_of, shard_specs_of, tp_comm_of
 from ..tp_shard import TPShard
+from .mismatch import digest
 from .shards import LiveShards
 from .tensors import by_plain_name, checked_identity, require_separate, require_writable
 
@@ -75,7 +75,7 @@ def dtype_named(text: str) -> torch.dtype:
 @functools.lru_cache(8)
 def digest_of(inventory: Inventory) -> str:
     """A short text that is equal only for equal inventories."""
-    return hashlib.sha256(repr(inventory.to_json()).encode()).hexdigest()[:32]
+    return digest(inventory.to_json())
 
 
 class LocalWeights:
@@ -137,7 +137,7 @@ class LocalWeights:
         """Replicas' buffers may differ. So may, by rounding, what tensor-parallel ranks each compute for themselves."""
         is_buffer = self._is_module and not entry.is_parameter
         is_tp_replica = bool(self._tp_comms) and entry.spec.tp_shard is None
-        return entry.spec.stop > entry.spec.start and not (is_buffer or is_tp_replica)
+        return entry.spec.numel > 0 and not (is_buffer or is_tp_replica)
 
 
 def _sample(x: Tensor) -> Tensor:

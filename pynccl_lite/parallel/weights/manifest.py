@@ -1,7 +1,6 @@
 """The tensors that each rank brings to `broadcast_weights`, and the check that they fit the root's."""
 
 import functools
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ...comm import Communicator, agreement, internal
-from ...errors import ArgumentError, MismatchError
+from ...errors import ArgumentError
 from ..packing import TensorSpecs, bytes_of
 from ..sharding.layout import ShardSpec
 from ..tp_shard import TPShard, tp_shards_of
+from .mismatch import digest, raise_mismatch, summarize
 from .shards import LiveShards
 from .tensors import by_plain_name, checked_identity, require_writable
-
-_MAX_SHOWN = 8
 
 
 class WeightManifest:
@@ -80,7 +78,7 @@ def _shards_in(tensors: dict[str, Tensor], receiving: bool) -> dict[str, list[st
                 suspects[x.shape] = {shard.spec for shard in live.of_same_shape(x)}
             specs = suspects[x.shape]
         if specs:
-            found[name] = sorted(map(_digest, specs))
+            found[name] = sorted(map(digest, specs))
     return found
 
 
@@ -110,10 +108,10 @@ def agree_with_root(comm: Communicator, manifest: WeightManifest, root: int, buf
     # Nearly always the summaries are alike, and one barrier shows that. A root that is split makes its digest differ
     # on purpose, because then the ranks' shards must be compared too.
     is_split_root = comm.rank == root and bool(manifest.tp_shards)
-    if internal.barrier_and_compare(comm, "broadcast_weights", _digest([summary, is_split_root])):
+    if internal.barrier_and_compare(comm, "broadcast_weights", digest([summary, is_split_root])):
         return RootWeights(specs, manifest.ties, is_split=False)
 
-    summary["shares"] = _digest(sorted(manifest.tp_shards.items())) if manifest.tp_shards else None
+    summary["shares"] = digest(sorted(manifest.tp_shards.items())) if manifest.tp_shards else None
     summaries, refusals = agreement.gather(comm, summary)
     _raise_if_any(refusals)
     _require_same(summaries, "settings", 0, "it has {own}, and rank 0 has {other}")
@@ -153,10 +151,7 @@ def _raise_differences(comm: Communicator, specs: TensorSpecs, root: int) -> Non
     """Each rank compares its tensors with the root's, and all raise with what was found."""
     described = {name: f"{dtype} {tuple(shape)}" for name, dtype, shape in specs}
     differences = list(_differences(described, comm.broadcast_json(described, root)))
-    shown = differences[:_MAX_SHOWN]
-    if len(differences) > _MAX_SHOWN:
-        shown.append(f"and {len(differences) - _MAX_SHOWN} more")
-    _raise_if_any(agreement.gather_problems(comm, "; ".join(shown)))
+    _raise_if_any(agreement.gather_problems(comm, summarize(differences)))
 
 
 def _differences(local: dict[str, str], on_root: dict[str, str]) -> Iterator[str]:
@@ -194,15 +189,9 @@ def _same_bits(x: Tensor, y: Tensor) -> bool:
 
 
 def _raise_if_any(problems: dict[int, str]) -> None:
-    if problems:
-        lines = "".join(f"\n  on rank {rank}: {text}" for rank, text in list(problems.items())[:_MAX_SHOWN])
-        raise MismatchError(f"broadcast_weights: nothing was written, because{lines}", problems)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+    raise_mismatch("broadcast_weights", problems)
 
 
 @functools.lru_cache(4)
 def _digest_of_specs(specs: TensorSpecs) -> str:
-    return _digest([(name, dtype, tuple(shape)) for name, dtype, shape in specs])
+    return digest([(name, dtype, tuple(shape)) for name, dtype, shape in specs])

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...errors import MismatchError
 from ..packing import Shape, cast_dtype
 from ..sharding.layout import ShardSpec
 from ..sharding.resharding import Rectangle, Subarray, subarrays_of, without_overlaps
 from .inventory import Entry, Inventory
+from .mismatch import raise_mismatch, summarize
 
-_MAX_SHOWN = 8
 COPY_ADVICE = "If it is a copy of a shard, pass the model itself, with dtype= and names="
 
 Replicas = list[tuple[int, Subarray]]  # the ranks that can send a rectangle, each with its subarray that has it
@@ -80,14 +79,7 @@ def _unexpected(unwritten: list[Entry], left_out: set[tuple[str, Shape]], is_ren
 
 def raise_if_any(problems_by_rank: dict[int, list[str]]) -> None:
     """Raise a MismatchError that lists the first few problems of the first few ranks that have any."""
-    ranks = [rank for rank, problems in problems_by_rank.items() if problems]
-    lines = []
-    for rank in ranks[:_MAX_SHOWN]:
-        problems = problems_by_rank[rank]
-        more = f"; and {len(problems) - _MAX_SHOWN} more" if len(problems) > _MAX_SHOWN else ""
-        lines.append(f"\n  on rank {rank}: {'; '.join(problems[:_MAX_SHOWN])}{more}")
-    if lines:
-        raise MismatchError(f"sync_weights: nothing was written, because{''.join(lines)}", ranks)
+    raise_mismatch("sync_weights", {rank: summarize(problems) for rank, problems in problems_by_rank.items()})
 
 
 def _sources(inventories: dict[int, Inventory]) -> dict[str, Source]:

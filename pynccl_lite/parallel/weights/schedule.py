@@ -81,7 +81,7 @@ def _batches(match: Match, buffer_bytes: int) -> list[list[str]]:
     if not match.functions:
         return [list(match.sources)]
     wholes = match.targets[match.functions[0]]
-    sizes = {name: math.prod(whole.spec.full_shape) * whole.dtype.itemsize for name, (whole,) in wholes.items()}
+    sizes = {name: whole.spec.numel * whole.dtype.itemsize for name, (whole,) in wholes.items()}
     max_bytes = max(buffer_bytes, *sizes.values())
     batches: list[list[str]] = [[]]
     used = 0

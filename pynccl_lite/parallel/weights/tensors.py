@@ -8,15 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
-
-_COMPILED = "_orig_mod."  # what torch.compile puts in a module's names
+from .. import private_api
 
 
 def by_plain_name(weights: object) -> dict[str, Any]:
     """The items of a mapping, under the names that they have without `torch.compile`."""
     if not (isinstance(weights, Mapping) and all(isinstance(name, str) for name in weights)):
         raise ArgumentError(f"got a {type(weights).__name__}, expected a module or a mapping of names to tensors")
-    return {name.replace(_COMPILED, ""): x for name, x in weights.items()}
+    return {private_api.plain_name(name): x for name, x in weights.items()}
 
 
 def require_writable(model: nn.Module, state: Mapping[str, Any]) -> None:
