@@ -99,7 +99,7 @@ class _RankFileWriter:
     def __init__(self, local: LocalState, file_name: str) -> None:
         self._local = local
         self.file_name = file_name
-        self._shards: dict[str, tuple[Tensor, ShardSpec]] = {}
+        self._shards: dict[str, tuple[Tensor, ShardSpec, ShardSpec]] = {}  # each with its spec and its owned part
         self._chunks: dict[str, dict[str, Any]] = {}
 
     def add(self, key: str, x: Tensor, spec: ShardSpec, *, elementwise_state: bool = False) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class _RankFileWriter:
         is_first_replica = all(comm is None or comm.rank == 0 for comm in replica_comms)
         owned = layout.owned_part(spec)
         if owned.numel and is_first_replica:
-            self._shards[key] = x, spec
+            self._shards[key] = x, spec, owned
             tp_fields = {"dim": owned.tp_shard.dim, "ranges": owned.tp_shard.ranges} if owned.tp_shard else {}
             self._chunks[key] = {
                 "file": self.file_name,
@@ -138,15 +138,15 @@ class _RankFileWriter:
         if not self._shards:
             return {"files": {}, "chunks": {}}
         path = self._local.folder / self.file_name
-        flats = {key: self._owned_values(x, spec) for key, (x, spec) in self._shards.items()}
+        flats = {key: _owned_values(*shard) for key, shard in self._shards.items()}
         write_tensors(path, flats)
         chunks = {key: self._chunks[key] | {"crc32": checksums(flat)} for key, flat in flats.items()}
         return {"files": {self.file_name: path.stat().st_size}, "chunks": chunks}
 
-    def _owned_values(self, x: Tensor, spec: ShardSpec) -> Tensor:
-        flat = x.detach().reshape(-1).to("cpu", copy=True)
-        owned = self._local.layout.owned_part(spec)
-        return flat if owned.numel == spec.numel else spec.select(flat, owned)
+
+def _owned_values(x: Tensor, spec: ShardSpec, owned: ShardSpec) -> Tensor:
+    flat = x.detach().reshape(-1).to("cpu", copy=True)
+    return flat if owned.numel == spec.numel else spec.select(flat, owned)
 
 
 def _describe_optimizer(optimizer: Optimizer, local: LocalState, writer: _RankFileWriter) -> dict[str, Any]:

@@ -128,7 +128,7 @@ def full_parameters(model: nn.Module, dtype: torch.dtype | None = None) -> Itera
     dtype = checked_cast("full_parameters: dtype", dtype)
     names: dict[Tensor, str] = {x: private_api.plain_name(name) for name, x in model.named_parameters()}
     return (
-        (names[parameter], full.contiguous())
+        (names[parameter], (full.detach().clone() if full is parameter else full).contiguous())
         for parameter, full in _gather_parameters(list(names), layout, engine, dtype)
     )
 
@@ -169,14 +169,14 @@ def _copy_to_cpu(x: Tensor) -> Tensor:
 def _gather_parameters(
     parameters: list[Tensor], layout: ModelLayout, engine: ShardingEngine | None, dtype: torch.dtype | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each parameter, and a copy of the full tensor."""
+    """Yield each parameter and its full tensor, which is the parameter itself if that needs no gather and no cast."""
     specs = layout.shard_specs  # which lack a parameter that was added after `shard`
     tp_shards = [specs[parameter].tp_shard if parameter in specs else None for parameter in parameters]
     own_ranges = [tp_shard and tp_shard.ranges for tp_shard in tp_shards]
     ranges_by_rank = layout.tp.all_gather_json(own_ranges) if layout.tp else []
-    copies = _unshard_by_unit(parameters, engine, dtype)
+    unsharded = _unshard_by_unit(parameters, engine, dtype)
     for index, (parameter, tp_shard) in enumerate(zip(parameters, tp_shards, strict=True)):
-        full = next(copies)
+        full = next(unsharded)
         if tp_shard and layout.tp:
             full = _gather_tp_shards(full, tp_shard, [ranges[index] for ranges in ranges_by_rank], layout.tp)
         yield parameter, full
@@ -186,7 +186,7 @@ def _gather_parameters(
 def _unshard_by_unit(
     parameters: list[Tensor], engine: ShardingEngine | None, dtype: torch.dtype | None
 ) -> Iterator[Tensor]:
-    """Yield a copy of each parameter's values from all data-parallel ranks.
+    """Yield each parameter's values from all data-parallel ranks.
 
     A unit's parameters need not be neighbours: the root has the embedding and the head. Each run is gathered apart.
     """
@@ -195,7 +195,7 @@ def _unshard_by_unit(
         unit_of = {x: unit for unit in engine.units for bucket in unit.buckets for x in bucket.sharded_params}
     for unit, neighbours in itertools.groupby(parameters, unit_of.get):
         if engine is None or unit is None:
-            yield from (x.to(cast_dtype(x.dtype, dtype), copy=True) for x in neighbours)
+            yield from (x.to(cast_dtype(x.dtype, dtype)) for x in neighbours)
             continue
         run = list(neighbours)
         copies: dict[Tensor, Tensor] = {}
