@@ -19,9 +19,8 @@ from ..fault.watchdog import Watchdog
 from ..lifecycle import Lifecycle
 from .steps import BARRIER, Step
 
-STAGED_BYTES = (
-    8 << 20
-)  # the largest result of a `run_on_bytes` that is one of several, which bounds its buffer on a GPU
+# Long bytes and JSON go in pieces with results of at most this size, which bounds their staging buffer on a GPU.
+STAGED_BYTES = 8 << 20
 
 # Makes a call, and returns 0, None, or a code for `check_result`. So as a rule no Python stands around the C call.
 Enqueue = Callable[[], int | None]

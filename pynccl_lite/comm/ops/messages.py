@@ -23,7 +23,7 @@ _FIRST_BYTES = 1015  # of a broadcast go with its length, so that a short one ta
 _FIRST_PIECE = struct.Struct(f"<Q?{_FIRST_BYTES}s")  # the length, whether it is JSON, and those bytes
 
 # A key as `json.dumps` writes a number, True, False or None. Only a text that has one is worth a closer look.
-_KEY_OF_NO_STRING = re.compile(rb'"(?:[-0-9][-+.0-9e]*|-?Infinity|NaN|true|false|null)": ')
+_NON_STRING_KEY = re.compile(rb'"(?:[-0-9][-+.0-9e]*|-?Infinity|NaN|true|false|null)": ')
 
 
 def broadcast_bytes(dispatcher: Dispatcher, data: object, root: object, timeout: float | None) -> bytes:
@@ -136,7 +136,7 @@ def _as_json(op_name: str, value: object) -> bytes:
 
 def _warn_of_changed_keys(op_name: str, value: object, data: bytes) -> None:
     """After the exchange: a program that makes warnings into errors would else leave its peers waiting."""
-    if b"{" not in data or not _KEY_OF_NO_STRING.search(data):
+    if b"{" not in data or not _NON_STRING_KEY.search(data):
         return
     unseen = [value]
     while unseen:

@@ -265,14 +265,14 @@ class Bucket:
         return flat
 
     def gather_parameters(self, wanted: list[Tensor], dtype: torch.dtype) -> dict[Tensor, Tensor]:
-        """Like `gather_copy`, but only the stretch that has those of `wanted` that are here. Return a view of each."""
+        """Gather the wanted parameters of this bucket into a new buffer that just spans them. Return a view of each."""
         view_args = {x: self._view_args_of[x] for x in wanted if x in self._view_args_of}
         if not view_args:
             return {}
         start = min(offset for _, _, offset in view_args.values())
         stop = max(offset + math.prod(shape) for shape, _, offset in view_args.values())
         flat = self.master.new_empty(stop - start, dtype=dtype)
-        # Where each rank's shard begins and ends in the stretch.
+        # Where each rank's shard begins and ends in that buffer.
         edges = [min(max(edge, start), stop) - start for edge in range(0, self.padded_numel + 1, self.shard_numel)]
         sizes = [high - low for low, high in itertools.pairwise(edges)]
         own = flat.split(sizes)[self._comm.rank if self._comm else 0]
