@@ -1,7 +1,9 @@
 """`broadcast_weights`."""
 
+import contextlib
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -174,27 +176,32 @@ def test_what_differs_raises_on_every_rank_and_writes_nothing(comm):
         assert_same(own, weights())
 
 
-@pytest.mark.gpu
-@pytest.mark.sizes(2)
-def test_it_returns_only_when_a_replay_on_any_stream_sees_the_new_weights(comm):
+@contextlib.contextmanager
+def captured_model(comm):
+    """Yield a model whose forward pass is captured. Afterwards a replay on a new stream must use rank 0's weights."""
     model, ids = Tiny(seed=comm.rank).to(comm.device).requires_grad_(False), tokens(comm.device)
     expected = Tiny(seed=0).to(comm.device)(ids)
     model(ids)
     with pl.capture(comm) as graph:
         y = model(ids)
+    with comm.change_state(stream=torch.cuda.Stream()):
+        yield model
+    graph.replay(side := torch.cuda.Stream())
+    side.synchronize()
+    torch.testing.assert_close(y, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.sizes(2)
+def test_it_returns_only_when_a_replay_on_any_stream_sees_the_new_weights(comm):
     broadcast = comm.broadcast
 
     def slowly(*args, **kwargs):
         broadcast(*args, **kwargs)
         torch.cuda._sleep(200_000_000)
 
-    comm.broadcast = slowly
-    with comm.change_state(stream=torch.cuda.Stream()):
+    with captured_model(comm) as model, mock.patch.object(comm, "broadcast", slowly):
         pl.broadcast_weights(model, comm, buffer_bytes=20_000)
-    del comm.broadcast
-    graph.replay(side := torch.cuda.Stream())
-    side.synchronize()
-    torch.testing.assert_close(y, expected)
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from ...jobs import ON_EACH_DEVICE, ends_with, fresh, run_job
 from ..models import PLAN, Tiny, hugging_face, tokens
 from ..sharding.test_equality import Awkward
 from ..training import causal
-from .test_broadcast import assert_same, mixed
+from .test_broadcast import assert_same, captured_model, mixed
 
 
 @contextlib.contextmanager
@@ -465,11 +465,6 @@ def test_with_no_rendezvous_and_with_checks(comm, options):
 @pytest.mark.sizes(2)
 @pytest.mark.parametrize("slow", ["copies", "calls"])
 def test_a_buffer_is_not_reused_too_early_and_a_replay_sees_the_new_weights(comm, slow):
-    model, ids = Tiny(seed=comm.rank).to(comm.device).requires_grad_(False), tokens(comm.device)
-    expected = Tiny(seed=0).to(comm.device)(ids)
-    model(ids)
-    with pl.capture(comm) as graph:
-        y = model(ids)
     copy_all, group = transfer.private_api.copy_all, comm.group
 
     def copy_late(*args):
@@ -482,11 +477,8 @@ def test_a_buffer_is_not_reused_too_early_and_a_replay_sees_the_new_weights(comm
         return group()
 
     patch = (transfer.private_api, "copy_all", copy_late) if slow == "copies" else (comm, "group", call_late)
-    with mock.patch.object(*patch), comm.change_state(stream=torch.cuda.Stream()):
+    with captured_model(comm) as model, mock.patch.object(*patch):
         pl.sync_weights(model, comm, senders=0, buffer_bytes=6000)
-    graph.replay(stream := torch.cuda.Stream())
-    stream.synchronize()
-    torch.testing.assert_close(y, expected)
 
 
 @pytest.mark.gpu
