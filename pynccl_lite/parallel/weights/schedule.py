@@ -17,6 +17,8 @@ from ..sharding.resharding import Rectangle, StridedView, Subarray, intersection
 from .inventory import Entry
 from .matching import Match, Replicas, Source
 
+_PIECES_PER_BUFFER = 8  # at least. Smaller pieces leave less of a round empty, but take more copies.
+
 
 class Piece(NamedTuple):
     """A rectangle of one of this rank's tensors, and where it lies in a buffer."""
@@ -60,17 +62,37 @@ def make_schedule(match: Match, rank: int, buffer_bytes: int) -> Schedule:
     """Plan a sync for this rank. `buffer_bytes` is a multiple of the alignment."""
     schedule = []
     for names in _batches(match, buffer_bytes):
-        drafts: dict[int, _RoundDraft] = defaultdict(lambda: _RoundDraft(rank, buffer_bytes))
-        # A move takes the first round in which its two ranks have room, so that all senders work at once.
-        last_rounds: Counter[tuple[int, int]] = Counter()
-        for name in names:
-            for move in _moves(match.sources[name], match, buffer_bytes):
-                while not drafts[last_rounds[move.ranks]].add(move):
-                    last_rounds[move.ranks] += 1
-        rounds = [drafts[index].finish() for index in range(len(drafts))]
         targets = [entry for name in names for entry in match.targets.get(rank, {}).get(name, ())]
-        schedule.append(Batch([each for each in rounds if each.messages], targets))
+        schedule.append(Batch(_rounds([match.sources[name] for name in names], match, rank, buffer_bytes), targets))
     return schedule
+
+
+def _rounds(sources: list[Source], match: Match, rank: int, buffer_bytes: int) -> list[Round]:
+    """Spread each pair's bytes evenly over as many rounds as the busiest rank needs, so that all links work at once."""
+
+    def moves() -> Iterator[_Move]:  # made twice, since thousands of pairs have too many to keep
+        return (move for source in sources for move in _moves(source, match, buffer_bytes))
+
+    pair_bytes: Counter[tuple[int, int]] = Counter()
+    for move in moves():
+        pair_bytes[move.ranks] += move.nbytes
+    rank_bytes: Counter[int] = Counter()
+    for pair, nbytes in pair_bytes.items():
+        rank_bytes.update(dict.fromkeys(pair, nbytes))
+    most_bytes = max(rank_bytes.values(), default=0)
+
+    drafts: dict[int, _RoundDraft] = defaultdict(lambda: _RoundDraft(rank, buffer_bytes))
+    placed_bytes: Counter[tuple[int, int]] = Counter()
+    last_rounds: Counter[tuple[int, int]] = Counter()
+    for move in moves():
+        pair = move.ranks
+        index = max(last_rounds[pair], placed_bytes[pair] * most_bytes // (pair_bytes[pair] * buffer_bytes))
+        while not drafts[index].add(move):
+            index += 1
+        last_rounds[pair] = index
+        placed_bytes[pair] += move.nbytes
+    rounds = (drafts[index].finish() for index in sorted(drafts))
+    return [each for each in rounds if each.messages]
 
 
 def _batches(match: Match, buffer_bytes: int) -> list[list[str]]:
@@ -102,7 +124,7 @@ def _moves(source: Source, match: Match, buffer_bytes: int) -> Iterator[_Move]:
             for wanted in subarrays_of(spec)
             for part, replicas in source.parts
             if (common := intersection(part, wanted.rectangle))
-            for rectangle in cut(*common, buffer_bytes // itemsize)
+            for rectangle in cut(*common, max(1, buffer_bytes // _PIECES_PER_BUFFER // itemsize))
         ]
 
     name = source.names[0]

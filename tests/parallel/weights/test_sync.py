@@ -438,16 +438,26 @@ def test_a_schedule_is_made_once_for_two_layouts_and_holds_no_tensor(comm):
     assert make.call_count == 2
 
 
-def test_all_senders_work_in_every_round():
-    def holding(start, stop):
-        return Inventory((Entry(("x",), torch.uint8, ShardSpec((4096,), None, start, stop), True),))
+def holding(start, stop):
+    return Inventory((Entry(("x",), torch.uint8, ShardSpec((4096,), None, start, stop), True),))
 
+
+def bytes_by_peer(matched, rank):
+    rounds = make_schedule(matched, rank, 1024)[0].rounds
+    return [{peer: message.stop - message.start for peer, message in each.messages.items()} for each in rounds]
+
+
+def test_all_links_work_in_every_round():
     quarters = [holding(start, start + 1024) for start in range(0, 4096, 1024)]
     matched = match([*quarters, *[holding(0, 4096)] * 4], range(4), None)
     # Each sender has 4 KiB to send and each receiver 4 KiB to get, so 1 KiB buffers need four rounds of all ranks.
-    assert [len(make_schedule(matched, rank, 1024)[0].rounds) for rank in range(8)] == [4] * 8
-    firsts = [next(iter(make_schedule(matched, rank, 1024)[0].rounds[0].messages)) for rank in range(4)]
-    assert sorted(firsts) == [4, 5, 6, 7]
+    for rank in range(8):
+        assert bytes_by_peer(matched, rank) == [dict.fromkeys(range(4, 8) if rank < 4 else range(4), 256)] * 4
+
+
+def test_a_sender_with_more_to_send_keeps_no_other_waiting():
+    matched = match([holding(0, 3072), holding(3072, 4096), holding(0, 4096)], range(2), None)
+    assert bytes_by_peer(matched, 2) == [{0: 768, 1: 256}] * 4
 
 
 @pytest.mark.sizes(2)
