@@ -88,7 +88,8 @@ class Side:
         with mock.patch.object(self.comm, "recv", wraps=self.comm.recv) as recv:
             self.sync()
         received = sum(call.args[0].nbytes for call in recv.call_args_list)
-        return max(self.comm.all_gather_json(received / sum(x.nbytes for x in self.model.parameters())))
+        ratio = received / sum(x.nbytes for x in self.model.parameters()) if self.is_server else 0
+        return max(self.comm.all_gather_json(ratio))
 
 
 def fsdp2_way(comm, side):
