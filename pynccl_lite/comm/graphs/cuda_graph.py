@@ -58,6 +58,7 @@ class TorchGraph:
         self._graph = self._cuda.CUDAGraph()
         if not pool.torch:
             pool.torch = self._cuda.graph_pool_handle()
+        self._pool, self._pool_id = pool, pool.torch
         # Other threads stay free to use CUDA. CuPy's pool also needs cudaMalloc in this one.
         with _torch_lock:
             self._graph.capture_begin(pool.torch, capture_error_mode="relaxed" if pool.cupy else "thread_local")
@@ -68,11 +69,20 @@ class TorchGraph:
             try:
                 self._graph.capture_end()
             except RuntimeError:
-                # That leaves torch's random generators refusing to work until a capture ends well, so end one.
-                empty = self._cuda.CUDAGraph()
-                empty.capture_begin(capture_error_mode="relaxed")
-                empty.capture_end()
+                self._undo_failed_capture()
                 raise
+
+    def _undo_failed_capture(self) -> None:
+        """torch's allocator and random generators may both believe that the capture is still going on."""
+        # The allocator would never free its cache again, not even when it runs out of memory.
+        with suppress(RuntimeError):  # from a torch that has told its allocator itself
+            self._cuda.memory._cuda_endAllocateToPool(self._device, self._pool_id)  # noqa: SLF001
+            self._cuda.memory._cuda_releasePool(self._device, self._pool_id)  # noqa: SLF001
+            self._pool.torch = None  # torch takes it for no other capture
+        # The generators refuse to work until a capture ends well, so end one.
+        empty = self._cuda.CUDAGraph()
+        empty.capture_begin(capture_error_mode="relaxed")
+        empty.capture_end()
 
     def launch(self, stream: int) -> None:
         if stream == TORCH.stream_reader(self._device)():

@@ -173,6 +173,29 @@ def test_exception_in_a_capture_leaves_the_communicator_usable(comm, xp):
 
 
 @pytest.mark.sizes(2)
+def test_torch_frees_memory_and_captures_again_after_a_capture_that_cuda_refused(comm):
+    import torch
+
+    nbytes, x = 200 << 20, torch.ones(1, device=comm.device)
+    with pl.capture(comm) as earlier:
+        doubled = comm.all_reduce(x.clone())
+    for pool in (None, earlier.pool):
+        pl.release_memory()
+        with pytest.raises(RuntimeError, match="captur"), pl.capture(comm, pool=pool):
+            torch.empty(nbytes, dtype=torch.uint8, device=comm.device)
+            x.item()
+        if pool is None:
+            assert pl.release_memory() >= nbytes  # the capture's own
+        torch.empty(nbytes, dtype=torch.uint8, device=comm.device)
+        assert pl.release_memory() >= nbytes
+    with pl.capture(comm, pool=earlier.pool) as later:
+        tripled = comm.all_reduce(x.clone()) + x
+    earlier.replay()
+    later.replay()
+    assert (doubled.item(), tripled.item()) == (2, 3)
+
+
+@pytest.mark.sizes(2)
 def test_close_returns_while_a_plain_graph_lives(comm):
     import torch
 
