@@ -12,7 +12,7 @@ from ..ops import ordered_stream
 from ..packing import ALIGNMENT
 from ..private_api import version_of
 from .comm_stream import PendingWork
-from .flat_layout import FlatLayout, ViewArgs, make_views
+from .flat_layout import FlatLayout, ViewArgs, is_same_view, make_views
 from .settings import MeshComms
 from .sharded_params import ParamInfo, ShardedParams, replaced_error
 from .unsharded_tensor import BufferState, FreedParameter, UnshardedParameter
@@ -156,8 +156,8 @@ class Bucket:
         aliases = self._state.data_aliases
         is_written = self._is_written_in_place() or any(not x.is_inference() and version_of(x) for x in aliases)
         for parameter, view in zip(self.unsharded_params, self._unsharded_views, strict=True):
-            if parameter.data_ptr() != view.data_ptr():  # its `.data` was assigned
-                view.copy_(parameter)
+            if not is_same_view(parameter, view):  # its `.data` was assigned
+                view.copy_(parameter.clone())
                 parameter.data = view
                 is_written = True
         if not (self.master_is_view or self.has_changed()):

@@ -66,3 +66,8 @@ class FlatLayout:
         """How many of the buffer's elements from `start` to `stop` each rank holds."""
         edges = [min(max(edge, start), stop) for edge in range(0, self.padded_numel + 1, self.shard_numel)]
         return [high - low for low, high in itertools.pairwise(edges)]
+
+
+def is_same_view(x: Tensor, y: Tensor) -> bool:
+    """Whether two tensors of one shape have each element at one address. A transpose begins at the same one too."""
+    return x.data_ptr() == y.data_ptr() and x.stride() == y.stride()

@@ -1,6 +1,7 @@
 """`gathered`: a block in which a sharded model has whole weights, to read and to write."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -15,9 +16,13 @@ from ..ops import ordered_stream
 from ..packing import bytes_of
 from .bucket import Bucket
 from .engine import ShardingEngine
-from .flat_layout import make_views
+from .flat_layout import is_same_view, make_views
 from .gathered_tensor import StandIn, WholeWeight
 from .registry import required_engine
+from .sharded_params import COPY_ADVICE
+
+# A weight that was moved within these cannot be copied back: that may overwrite another, as when two were swapped.
+_flat_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 @contextmanager
@@ -34,7 +39,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
         A context manager.
 
     Raises:
-        ArgumentError: The model is not sharded, or the block has removed or reshaped a parameter, which is undone.
+        ArgumentError: The model is not sharded, or the block has removed or reshaped a parameter, or put it on
+            another's memory, which is undone.
         MismatchError: The ranks ran different units in the last pass.
     """
     engine = required_engine(model, "gathered")
@@ -59,7 +65,10 @@ def gathered(model: nn.Module) -> Iterator[None]:
             problems = _end_block(engine, buckets, has_failed)
     rejected = [name for bucket in buckets for name in bucket.rejected]
     if rejected:
-        raise ArgumentError(f"gathered: {rejected[0]} was removed or given another shape, which has been undone")
+        raise ArgumentError(
+            f"gathered: {rejected[0]} was removed, reshaped or put on a weight's memory, which has been undone. "
+            f"{COPY_ADVICE}"
+        )
     unseen = [name for bucket in buckets for name in bucket.unseen]
     if unseen:
         problems.append(
@@ -79,13 +88,14 @@ class _GatheredBucket:
 
     def __init__(self, bucket: Bucket, stage: int) -> None:
         self.bucket = bucket
-        self.rejected: list[str] = []  # the names of the parameters that were removed or reshaped
+        self.rejected: list[str] = []  # the names of the parameters that were removed, reshaped or moved
         self.unseen: list[str] = []  # and of those whose shard was written, which the whole weight does not show
         if stage == 3:  # the bucket's own buffer would be freed under any views that the caller keeps
             self.flat = bucket.gather_copy(bucket.key.compute_dtype)
         else:
             bucket.wait_for_gather()
             self.flat = bucket.unsharded.data
+        _flat_storages.add(self.flat.untyped_storage())
         self.views = make_views(self.flat, bucket.layout.unsharded_view_args)
         self._own = self.flat[bucket.layout.local_range]
         self._before = None if bucket.master_is_view else self._own.clone()
@@ -115,9 +125,13 @@ class _GatheredBucket:
         for index, (info, view, weight) in enumerate(zip(bucket.infos, self.views, self._weights, strict=True)):
             del vars(info.parameter)["whole"]
             in_modules: list[Any] = [parameters.get(key) for parameters, key in info.slots]
-            if any(x is None or (x is not info.parameter and x.shape != view.shape) for x in in_modules):
+            is_unfit = any(x is None or (x is not info.parameter and x.shape != view.shape) for x in in_modules)
+            has_moved = not is_same_view(weight, view)  # by `set_`, which cuDNN's RNNs and compiled code call too
+            if is_unfit or (has_moved and weight.untyped_storage() in _flat_storages):
                 self.rejected.append(info.name)
                 continue
+            if has_moved:
+                weight.move_back(view)
             for x in in_modules:
                 if x is not weight and x is not info.parameter:  # the module was given another parameter
                     weight.data = x

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ArgumentError
 from .. import private_api
+from .flat_layout import is_same_view
 from .shard_tensor import Shard, TrackedParameter
 from .watched_tensor import WatchedTensor
 
@@ -32,9 +33,15 @@ class WholeWeight(TrackedParameter):
     def data(self, value: Tensor) -> None:
         if value.shape != self.shape:
             _DATA.__set__(self, value)  # which the end of the block rejects
-        elif value.data_ptr() != self.data_ptr():
+        elif not is_same_view(value, self):
             self._release_aliases()
-            Tensor.detach(self).copy_(value.detach())
+            Tensor.detach(self).copy_(value.detach().clone())  # it may be another view of the same memory
+
+    def move_back(self, view: Tensor) -> None:
+        """Put it on its place again, with the values that it has elsewhere."""
+        values = _DATA.__get__(self)
+        _DATA.__set__(self, view)
+        self.data = values
 
     def detach(self) -> Tensor:
         alias = super().detach()

@@ -17,6 +17,8 @@ from .warn import Warner
 
 ParamSlot = tuple[dict[str, Any], str]  # a module's dict of parameters, and a key in it
 
+COPY_ADVICE = "In place of set_(), t_() or assigning .data in compiled code, use copy_()"
+
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -121,12 +123,14 @@ class ShardedParams:
         """
         grad_enabled = torch.is_grad_enabled()
         # This runs in every step, so first comes a quick test of all parameters at once.
-        if list(map(Tensor.data_ptr, self.parameters)) == self._addresses and (
-            not grad_enabled or set(map(_REQUIRES_GRAD, self.parameters)) == {trainable}
+        if (
+            list(map(Tensor.data_ptr, self.parameters)) == self._addresses
+            and all(map(Tensor.is_contiguous, self.parameters))
+            and (not grad_enabled or set(map(_REQUIRES_GRAD, self.parameters)) == {trainable})
         ):
             return
         for info, address in zip(self._infos, self._addresses, strict=True):
-            if info.parameter.data_ptr() != address:
+            if info.parameter.data_ptr() != address or not info.parameter.is_contiguous():
                 raise replaced_error(info)
             if grad_enabled and info.parameter.requires_grad != trainable:
                 raise ArgumentError(f"{info.name} has had requires_grad changed since shard(); do that before")
@@ -135,5 +139,5 @@ class ShardedParams:
 def replaced_error(info: ParamInfo) -> ArgumentError:
     return ArgumentError(
         f"{info.name} has been moved, cast or replaced since shard(); do that before. "
-        "To set whole weights, use load_state_dict or `with pl.gathered(model):`"
+        f"To set whole weights, use load_state_dict or `with pl.gathered(model):`. {COPY_ADVICE}"
     )

@@ -178,10 +178,16 @@ class WrittenLate(nn.Module):
         return y * self.second
 
 
+class Transposed(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.t()
+        return x.detach() @ self.weight.T + self.bias + x
+
+
 def writing_layers():
     torch.manual_seed(0)
-    layers = nn.Embedding(VOCABULARY, 6), Clamped(6, 6), Binary(6, 6), WrittenLate(6), nn.Linear(6, VOCABULARY)
-    return nn.Sequential(*layers).double()
+    layers = Clamped(6, 6), Binary(6, 6), WrittenLate(6), Transposed(6, 6)
+    return nn.Sequential(nn.Embedding(VOCABULARY, 6), *layers, nn.Linear(6, VOCABULARY)).double()
 
 
 @pytest.mark.parametrize("make", [Contrastive, writing_layers])
@@ -366,6 +372,29 @@ def test_swapping_by_assignment_inside_gathered(comm, stage):
             x.data, y.data = y.data, x.data
     assert_same(model, tiny(seed=1), 0)
     assert_same(other, tiny(seed=0), 0)
+
+
+@AT_EACH_STAGE
+def test_weights_that_leave_their_place_inside_gathered(comm, stage):
+    def assign(x, value):
+        x.data = value
+
+    def edit(model):
+        model(torch.ones(3, 4, device=comm.device))  # on a GPU, it moves all its weights into a buffer for cuDNN
+        model.bias_hh_l0.mul_(2)
+        model.bias_ih_l0.set_(model.bias_ih_l0.flip(0))
+        model.weight_hh_l0.data = model.weight_hh_l0.data.t()
+        torch.compile(assign, backend="aot_eager")(model.weight_ih_l0, model.weight_ih_l0.flip(0))
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    alone = nn.RNN(4, 4).to(comm.device)
+    model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
+    with torch.no_grad():
+        edit(alone)
+        with pl.gathered(model):
+            edit(model)
+    assert_same(model, alone, 0)
 
 
 @AT_EACH_STAGE

@@ -11,7 +11,7 @@ import pynccl_lite as pl
 
 from ...jobs import fresh
 from ..models import PLAN
-from ..training import SGD, assert_same, assert_trains_alike, backward, batch, loss_of, tiny
+from ..training import SGD, STAGES, assert_same, assert_trains_alike, backward, batch, loss_of, tiny
 
 pytestmark = [pytest.mark.host, pytest.mark.sizes(2)]
 
@@ -99,6 +99,27 @@ def test_changes_after_sharding(comm):
         change(model)
         with refused(message):
             model(batch(0, "cpu"))
+    model = pl.shard(nn.Linear(4, 4), comm, stage=0)
+    with torch.no_grad():
+        model.weight.t_()
+    with refused("weight has been moved, cast or replaced"):
+        model(torch.ones(4))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_weight_that_is_put_on_a_weights_memory_inside_gathered(comm, stage):
+    def swap(x, y):
+        old = x.detach()
+        x.set_(y)
+        y.set_(old)
+
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
+    for move in (swap, lambda x, _: x.t_()):
+        with refused("0.weight was .* put on a weight's memory.* use copy_"), pl.gathered(model), torch.no_grad():
+            move(model[0].weight, model[1].weight)
+        assert_same(model, alone, 0)
 
 
 def test_gradients_that_would_not_be_averaged(comm):
