@@ -75,10 +75,10 @@ class TorchGraph:
     def _undo_failed_capture(self) -> None:
         """torch's allocator and random generators may both believe that the capture is still going on."""
         # The allocator would never free its cache again, not even when it runs out of memory.
-        with suppress(RuntimeError):  # from a torch that has told its allocator itself
+        with suppress(RuntimeError):  # a newer torch has ended the allocations, and raises
             self._cuda.memory._cuda_endAllocateToPool(self._device, self._pool_id)  # noqa: SLF001
             self._cuda.memory._cuda_releasePool(self._device, self._pool_id)  # noqa: SLF001
-            self._pool.torch = None  # torch takes it for no other capture
+            self._pool.torch = None  # torch would refuse to capture into this pool again
         # The generators refuse to work until a capture ends well, so end one.
         empty = self._cuda.CUDAGraph()
         empty.capture_begin(capture_error_mode="relaxed")

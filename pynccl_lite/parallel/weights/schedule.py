@@ -86,6 +86,7 @@ def _rounds(sources: list[Source], match: Match, rank: int, buffer_bytes: int) -
     last_rounds: Counter[tuple[int, int]] = Counter()
     for move in moves():
         pair = move.ranks
+        # A pair that has placed a third of its bytes goes on no earlier than a third of the way through the rounds.
         index = max(last_rounds[pair], placed_bytes[pair] * most_bytes // (pair_bytes[pair] * buffer_bytes))
         while not drafts[index].add(move):
             index += 1
