@@ -101,6 +101,14 @@ def test_lora_trains_the_adapter_alone_and_exports_either_way(comm, tmp_path):
             pl.export_checkpoint(folder / "latest", tmp_path / "both", merge=True, adapter_only=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.sizes(2)
+def test_compiling_changes_no_result_of_lora(comm, tmp_path):
+    section = saved(comm, tmp_path, "llama")[1] | {"lora": {"r": 4, "alpha": 12}}
+    compiled = run(comm, tmp_path, "compiled", model=section, distributed={"compile": True})
+    assert_alike(compiled, run(comm, tmp_path, model=section))
+
+
 @pytest.mark.host
 @pytest.mark.sizes(1)
 @pytest.mark.parametrize(("kind", "targets"), [("mixtral", "all-linear"), ("gemma2", ["q_proj", "lm_head"])])
