@@ -69,5 +69,5 @@ class FlatLayout:
 
 
 def is_same_view(x: Tensor, y: Tensor) -> bool:
-    """Whether two tensors of one shape have each element at one address. A transpose begins at the same one too."""
+    """Whether two tensors of one shape are the same view of the same memory. A transpose differs only in strides."""
     return x.data_ptr() == y.data_ptr() and x.stride() == y.stride()

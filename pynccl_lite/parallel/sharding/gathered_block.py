@@ -19,7 +19,7 @@ from .engine import ShardingEngine
 from .flat_layout import is_same_view, make_views
 from .gathered_tensor import StandIn, WholeWeight
 from .registry import required_engine
-from .sharded_params import COPY_ADVICE
+from .sharded_params import MOVE_REMEDY
 
 # A weight that was moved within these cannot be copied back: that may overwrite another, as when two were swapped.
 _flat_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
@@ -67,7 +67,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     if rejected:
         raise ArgumentError(
             f"gathered: {rejected[0]} was removed, reshaped or put on a weight's memory, which has been undone. "
-            f"{COPY_ADVICE}"
+            f"{MOVE_REMEDY}"
         )
     unseen = [name for bucket in buckets for name in bucket.unseen]
     if unseen:
@@ -125,9 +125,11 @@ class _GatheredBucket:
         for index, (info, view, weight) in enumerate(zip(bucket.infos, self.views, self._weights, strict=True)):
             del vars(info.parameter)["whole"]
             in_modules: list[Any] = [parameters.get(key) for parameters, key in info.slots]
-            is_unfit = any(x is None or (x is not info.parameter and x.shape != view.shape) for x in in_modules)
+            is_removed_or_reshaped = any(
+                x is None or (x is not info.parameter and x.shape != view.shape) for x in in_modules
+            )
             has_moved = not is_same_view(weight, view)  # by `set_`, which cuDNN's RNNs and compiled code call too
-            if is_unfit or (has_moved and weight.untyped_storage() in _flat_storages):
+            if is_removed_or_reshaped or (has_moved and weight.untyped_storage() in _flat_storages):
                 self.rejected.append(info.name)
                 continue
             if has_moved:

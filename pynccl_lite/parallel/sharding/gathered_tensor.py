@@ -38,7 +38,7 @@ class WholeWeight(TrackedParameter):
             Tensor.detach(self).copy_(value.detach().clone())  # it may be another view of the same memory
 
     def move_back(self, view: Tensor) -> None:
-        """Put it on its place again, with the values that it has elsewhere."""
+        """Point it at its view of the flat buffer again, and copy its present values there."""
         values = _DATA.__get__(self)
         _DATA.__set__(self, view)
         self.data = values

@@ -17,7 +17,7 @@ from .warn import Warner
 
 ParamSlot = tuple[dict[str, Any], str]  # a module's dict of parameters, and a key in it
 
-COPY_ADVICE = "In place of set_(), t_() or assigning .data in compiled code, use copy_()"
+MOVE_REMEDY = "In place of set_(), t_() or assigning .data in compiled code, use copy_()"
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -139,5 +139,5 @@ class ShardedParams:
 def replaced_error(info: ParamInfo) -> ArgumentError:
     return ArgumentError(
         f"{info.name} has been moved, cast or replaced since shard(); do that before. "
-        f"To set whole weights, use load_state_dict or `with pl.gathered(model):`. {COPY_ADVICE}"
+        f"To set whole weights, use load_state_dict or `with pl.gathered(model):`. {MOVE_REMEDY}"
     )
