@@ -155,6 +155,7 @@ def membership(nccl, handle):
     if nccl.has("CommInitRankScalable"):
         nccl.CommInitRankScalable(child, 2, rank, 1, nccl.shared_id(), config)
         assert nccl.sum_of(rank + 1, child) == 3
+        nccl.comm.barrier()  # revoke and abort drop what the proxy has yet to send, and the peer would wait for ever
         if nccl.has("CommRevoke"):
             nccl.CommRevoke(child, 0)
             assert "invalid usage" in str(pytest.raises(RuntimeError, nccl.sum_of, 1, child).value)
