@@ -6,8 +6,8 @@ import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -93,6 +93,32 @@ def in_backward() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` at the end of the backward pass that is running, unless that pass fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# The number that this thread's next autograd node will get.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def saved_tensors(outputs: list[Tensor], first_node: int) -> Iterator[Tensor]:
+    """What the nodes from that number on have saved for the outputs' backward pass. It runs no unpack hook."""
+    pending: list[Any] = [x.grad_fn for x in outputs]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node in seen or node._sequence_nr() < first_node:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        for name in _saved_names(node.__class__):
+            with suppress(RuntimeError):  # a backward pass has freed them
+                saved = getattr(node, name)
+                packed = [each.data for each in (saved if isinstance(saved, tuple) else [saved]) if each is not None]
+                yield from (x for x in packed if isinstance(x, Tensor))
+
+
+@functools.lru_cache(1024)
+def _saved_names(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
 def untracked() -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from ..ops import ordered_stream
 from ..packing import ALIGNMENT
 from ..private_api import version_of
 from .comm_stream import PendingWork
-from .flat_layout import FlatLayout, ViewArgs, is_same_view, make_views
+from .flat_layout import FlatLayout, ViewArgs, is_in_place, make_views
 from .settings import MeshComms
 from .sharded_params import ParamInfo, ShardedParams, replaced_error
 from .unsharded_tensor import BufferState, FreedParameter, UnshardedParameter
@@ -145,9 +145,32 @@ class Bucket:
         """Put the sharded parameters back into the modules, with what the pass has written to the unsharded ones."""
         for parameters, key, x in self._sharded_assignments:
             parameters[key] = x
-        if self.is_gathered and (self._state.data_aliases or self._is_written_in_place()):
+        if self._may_be_written():
             with private_api.untracked(), private_api.plain_tensors(), torch.no_grad():
                 self._keep_writes()
+
+    def replaced_name(self) -> str | None:
+        """The name of an unsharded parameter whose place in its module the pass has given to another, if it has."""
+        for parameters, key, x in self._unsharded_assignments:
+            if parameters.get(key) is not x:
+                return str(vars(x)["shard_origin"].name)
+        return None
+
+    def moved_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Each unsharded parameter that the pass has moved, as by assigning `.data`, and the view that it has left."""
+        if not self._may_be_written():
+            return []
+        with private_api.plain_tensors():
+            pairs = zip(self.unsharded_params, self._unsharded_views, strict=True)
+            return [(parameter, view) for parameter, view in pairs if not is_in_place(parameter, view)]
+
+    @property
+    def data_aliases(self) -> list[Tensor]:
+        """Each `.data` of an unsharded parameter that the pass has taken or assigned."""
+        return self._state.data_aliases
+
+    def _may_be_written(self) -> bool:
+        return self.is_gathered and (bool(self._state.data_aliases) or self._is_written_in_place())
 
     def _is_written_in_place(self) -> bool:
         return not self._state.is_freed and list(map(version_of, self._unsharded_views)) != self._view_versions
@@ -155,11 +178,10 @@ class Bucket:
     def _keep_writes(self) -> None:
         aliases = self._state.data_aliases
         is_written = self._is_written_in_place() or any(not x.is_inference() and version_of(x) for x in aliases)
-        for parameter, view in zip(self.unsharded_params, self._unsharded_views, strict=True):
-            if not is_same_view(parameter, view):  # its `.data` was assigned
-                view.copy_(parameter.clone())
-                parameter.data = view
-                is_written = True
+        for parameter, view in self.moved_weights():
+            view.copy_(parameter.clone())
+            parameter.data = view
+            is_written = True
         if not (self.master_is_view or self.has_changed()):
             self.sharded.store_changes(self.own_row, before=self.sharded.values().to(self.own_row.dtype))
         aliases.clear()
@@ -175,7 +197,7 @@ class Bucket:
         """Raise if a parameter has been moved, cast, replaced, frozen or unfrozen. Call it under `plain_tensors`."""
         for parameters, key, x in self._sharded_assignments:
             if parameters.get(key) is not x:
-                raise replaced_error(next(info for info in self.infos if info.parameter is x))
+                raise replaced_error(vars(x)["shard_origin"].name)
         self.sharded.require_unchanged(self.key.trainable)
 
     # The unsharded buffer

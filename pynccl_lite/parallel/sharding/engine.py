@@ -21,9 +21,11 @@ from .containers import tensors_in
 from .entry_hooks import EntryHooks
 from .execution_order import ExecutionOrder
 from .layout import ModelLayout, ShardSpec
+from .moved_weights import copy_old_values
 from .reducer import Reducer
 from .settings import MeshComms, ShardSettings
 from .shard_tensor import make_plain
+from .sharded_params import MOVE_REMEDY
 from .units import Unit, join_with_root
 from .unsharding import OnDemandUnsharder, Unsharder, UpfrontUnsharder
 from .warn import Warner
@@ -34,7 +36,8 @@ class _ModuleCall(NamedTuple):
 
     module: nn.Module
     unit: Unit | None  # None if its unsharded parameters were in place already
-    entry_index: int  # of its entry in the execution order
+    entry_index: int = 0  # of its entry in the execution order
+    first_node: int = 0  # the number of the first autograd node that it may make
 
 
 def _cast_floats(argument: Any, dtype: torch.dtype) -> Any:
@@ -126,7 +129,7 @@ class ShardingEngine:
     def pre_forward(self, unit: Unit, module: nn.Module, args: Any) -> None:
         """A unit's forward pre-hook: gather it, prefetch the next, and give its modules the unsharded parameters."""
         if self.in_gathered or (unit.active_passes and (self._call_stack or private_api.in_backward())):
-            self._call_stack.append(_ModuleCall(module, None, 0))  # they have those already
+            self._call_stack.append(_ModuleCall(module, None))  # they have those already
             return
         recomputing = private_api.in_backward()  # for activation checkpointing
         with private_api.untracked():
@@ -144,7 +147,7 @@ class ShardingEngine:
         if unit is self.root:
             self.entry_hooks.suspend(entered_through=module)
         entries = self._forward_order.entries
-        self._call_stack.append(_ModuleCall(module, unit, len(entries)))
+        self._call_stack.append(_ModuleCall(module, unit, len(entries), private_api.next_node_number()))
         entries.append((unit, False))
 
     def _begin_forward(self) -> None:
@@ -162,13 +165,19 @@ class ShardingEngine:
         """
         if not self._call_stack or self._call_stack[-1].module is not module:
             return None
-        _, unit, entry_index = self._call_stack.pop()
+        _, unit, entry_index, first_node = self._call_stack.pop()
         if unit is None:
             return None
-        self._leave_unit(unit)
+        tensors = [output] if isinstance(output, Tensor) else list(tensors_in(output))
         if unit is self.root:
             self.entry_hooks.resume()
-        tensors = [output] if isinstance(output, Tensor) else list(tensors_in(output))
+        replaced = next(filter(None, map(Bucket.replaced_name, unit.buckets)), None)
+        copy_old_values(unit.buckets, tensors, first_node)
+        self._leave_unit(unit)
+        if replaced:
+            self.warner.warn(
+                f"a pass replaced {replaced} by another Parameter, which has been undone. Assign its .data instead"
+            )
         if any(bucket.is_view_of_unsharded(x) for bucket in unit.buckets for x in tensors):
             output = _clone_returned_weights(unit, module, output)
             tensors = list(tensors_in(output))
@@ -278,6 +287,11 @@ class ShardingEngine:
         with private_api.plain_tensors():
             for bucket in self.buckets:
                 bucket.require_unchanged()
+
+    def warn_of_moved(self) -> None:
+        """Before a gather, which reads the flat buffers. Only the next pass would raise for what has left them."""
+        if name := next((name for bucket in self.buckets for name in bucket.sharded.moved_names()), None):
+            self.warner.warn(f"{name} has been moved or cast, and is gathered as it was before. {MOVE_REMEDY}")
 
     def make_parameters_plain(self) -> None:
         """For the step of an optimizer that is known to be right on shards, until `track_parameters`."""

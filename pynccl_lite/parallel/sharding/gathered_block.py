@@ -1,10 +1,9 @@
 """`gathered`: a block in which a sharded model has whole weights, to read and to write."""
 
 import math
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +15,10 @@ from ..ops import ordered_stream
 from ..packing import bytes_of
 from .bucket import Bucket
 from .engine import ShardingEngine
-from .flat_layout import is_same_view, make_views
-from .gathered_tensor import StandIn, WholeWeight
+from .flat_layout import is_in_place, make_views
+from .gathered_tensor import StandIn, WholeWeight, is_in_a_flat_buffer
 from .registry import required_engine
 from .sharded_params import MOVE_REMEDY
-
-# A weight that was moved within these cannot be copied back: that may overwrite another, as when two were swapped.
-_flat_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 @contextmanager
@@ -49,6 +45,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
         return
     engine.ensure_idle("gathered")
     engine.comm_stream.op_log.require_in_step()
+    engine.warn_of_moved()
     engine.unsharder.invalidate()
     with torch.inference_mode(False), torch.no_grad():
         if engine.settings.stage < 3:
@@ -75,12 +72,11 @@ def gathered(model: nn.Module) -> Iterator[None]:
             f"this rank's shard of {unseen[0]} was written. That is kept, but inside the block the model still had "
             "the old weight. Write to shards before the block"
         )
+    untied = [name for bucket in buckets for name in bucket.untied]
+    if untied:
+        problems.append(f"{untied[0]} was given another weight, and took only its values. Tie weights before shard()")
     if problems:
         engine.warner.warn(f"gathered: {'. Also, '.join(problems)}")
-
-
-def _refuse_backward(grad: Tensor) -> NoReturn:
-    raise ArgumentError("backward cannot go through a forward pass that was inside gathered()")
 
 
 class _GatheredBucket:
@@ -89,23 +85,20 @@ class _GatheredBucket:
     def __init__(self, bucket: Bucket, stage: int) -> None:
         self.bucket = bucket
         self.rejected: list[str] = []  # the names of the parameters that were removed, reshaped or moved
+        self.untied: list[str] = []  # of those whose module was given another weight's Parameter
         self.unseen: list[str] = []  # and of those whose shard was written, which the whole weight does not show
         if stage == 3:  # the bucket's own buffer would be freed under any views that the caller keeps
             self.flat = bucket.gather_copy(bucket.key.compute_dtype)
         else:
             bucket.wait_for_gather()
             self.flat = bucket.unsharded.data
-        _flat_storages.add(self.flat.untyped_storage())
         self.views = make_views(self.flat, bucket.layout.unsharded_view_args)
         self._own = self.flat[bucket.layout.local_range]
         self._before = None if bucket.master_is_view else self._own.clone()
         self._sums = self._sum_each()
         self._shard_versions = bucket.sharded.versions()
-        self._weights: list[Any] = [nn.Parameter(view.data, bucket.key.trainable) for view in self.views]
+        self._weights = [WholeWeight.at(view, bucket.key.trainable) for view in self.views]
         for weight, info in zip(self._weights, bucket.infos, strict=True):
-            if bucket.key.trainable:
-                weight.register_hook(_refuse_backward)
-            weight.__class__ = WholeWeight
             weight.__dict__ = vars(info.parameter)
             info.parameter.__class__ = StandIn
             vars(info.parameter)["whole"] = weight
@@ -117,6 +110,19 @@ class _GatheredBucket:
         dtype = torch.promote_types(views[0].dtype, torch.float32)
         return bytes_of(torch.stack([view.sum(dtype=dtype) for view in views])).view(len(views), -1)
 
+    def replacements(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each weight whose module was given another parameter of its shape, and the values of that."""
+        for info, weight in zip(self.bucket.infos, self._weights, strict=True):
+            for parameters, key in info.slots:
+                x = parameters.get(key)
+                x = x.whole if isinstance(x, StandIn) else x
+                if x is None or x.shape != info.shape:
+                    self.rejected.append(info.name)
+                elif x is not weight:
+                    if isinstance(x, WholeWeight):
+                        self.untied.append(info.name)
+                    yield weight, x.clone() if is_in_a_flat_buffer(x) else x.detach()
+
     def close(self) -> list[int]:
         """Put the sharded parameters back. Return the indices of the weights that the block wrote or assigned."""
         bucket, written = self.bucket, []
@@ -124,19 +130,12 @@ class _GatheredBucket:
         shard_versions = bucket.sharded.versions()
         for index, (info, view, weight) in enumerate(zip(bucket.infos, self.views, self._weights, strict=True)):
             del vars(info.parameter)["whole"]
-            in_modules: list[Any] = [parameters.get(key) for parameters, key in info.slots]
-            is_removed_or_reshaped = any(
-                x is None or (x is not info.parameter and x.shape != view.shape) for x in in_modules
-            )
-            has_moved = not is_same_view(weight, view)  # by `set_`, which cuDNN's RNNs and compiled code call too
-            if is_removed_or_reshaped or (has_moved and weight.untyped_storage() in _flat_storages):
+            has_moved = not is_in_place(weight, view)  # by `.data`, or by `set_`, as cuDNN's RNNs and compiled code do
+            if info.name in self.rejected or (has_moved and is_in_a_flat_buffer(weight)):
                 self.rejected.append(info.name)
                 continue
             if has_moved:
-                weight.move_back(view)
-            for x in in_modules:
-                if x is not weight and x is not info.parameter:  # the module was given another parameter
-                    weight.data = x
+                weight.move_back()
             wrote_shard = shard_versions[index] != self._shard_versions[index]
             if wrote_shard and (bucket.is_cut or not bucket.master_is_view):
                 self.unseen.append(info.name)
@@ -154,6 +153,9 @@ class _GatheredBucket:
 
 def _end_block(engine: ShardingEngine, buckets: list[_GatheredBucket], has_failed: bool) -> list[str]:
     """Return what to warn of."""
+    replacements = [pair for bucket in buckets for pair in bucket.replacements()]  # all are read first, for a swap
+    for weight, values in replacements:
+        weight.data = values
     written = [[number, index] for number, bucket in enumerate(buckets) for index in bucket.close()]
     problems = []
     try:

@@ -3,27 +3,49 @@
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ArgumentError
 from .. import private_api
-from .flat_layout import is_same_view
+from .flat_layout import is_in_place
 from .shard_tensor import Shard, TrackedParameter
 from .watched_tensor import WatchedTensor
 
 _DATA: Any = Tensor.data
 _aliases: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each WholeWeight, what its `detach` has returned
+_places: WeakIdKeyDictionary = WeakIdKeyDictionary()  # and its view of the flat buffer
+_flat_storages: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
+
+
+def is_in_a_flat_buffer(x: Tensor) -> bool:
+    """Whether x lies in any model's. The end of a block may then overwrite it before reading it, as after a swap."""
+    return x.untyped_storage() in _flat_storages
+
+
+def _refuse_backward(grad: Tensor) -> NoReturn:
+    raise ArgumentError("backward cannot go through a forward pass that was inside gathered()")
 
 
 class WholeWeight(TrackedParameter):
     """A weight as its module holds it during the block. It shares its attributes with the sharded parameter.
 
-    It stays on its place in the flat buffer: to assign its `.data` copies the values there.
+    To assign its `.data` moves it off the flat buffer, as in one process, and the end of the block copies it back.
     """
+
+    @staticmethod
+    def at(place: Tensor, requires_grad: bool) -> Any:
+        """A weight on a view of a flat buffer, with a version counter of its own."""
+        weight = nn.Parameter(place.data, requires_grad)
+        if requires_grad:
+            weight.register_hook(_refuse_backward)
+        weight.__class__ = WholeWeight
+        _places[weight] = place
+        _flat_storages.add(place.untyped_storage())
+        return weight
 
     @property
     def data(self) -> Tensor:
@@ -31,17 +53,15 @@ class WholeWeight(TrackedParameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value.shape != self.shape:
-            _DATA.__set__(self, value)  # which the end of the block rejects
-        elif not is_same_view(value, self):
-            self._release_aliases()
-            Tensor.detach(self).copy_(value.detach().clone())  # it may be another view of the same memory
+        value, place = value.detach(), _places[self]
+        _DATA.__set__(self, value.to(place, copy=is_in_a_flat_buffer(value) and not is_in_place(value, place)))
 
-    def move_back(self, view: Tensor) -> None:
-        """Point it at its view of the flat buffer again, and copy its present values there."""
+    def move_back(self) -> None:
+        """Copy its values to its place, and point it there again."""
+        self._release_aliases()
         values = _DATA.__get__(self)
-        _DATA.__set__(self, view)
-        self.data = values
+        _DATA.__set__(self, _places[self])
+        Tensor.detach(self).copy_(values)
 
     def detach(self) -> Tensor:
         alias = super().detach()

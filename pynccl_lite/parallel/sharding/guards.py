@@ -64,8 +64,8 @@ def _before_load_state_dict(
         return
     for name, parameter in module.named_parameters(recurse=False):
         full = state.get(prefix + name)
-        if isinstance(full, Tensor):
-            spec = engine.layout.shard_specs[parameter]
+        spec = engine.layout.shard_specs.get(parameter)  # inside a pass the module has unsharded parameters
+        if spec and isinstance(full, Tensor):
             if tuple(full.shape) != spec.full_shape:
                 raise ArgumentError(
                     f"load_state_dict: {prefix}{name} is {tuple(full.shape)}, expected the whole {spec.full_shape}"

@@ -129,15 +129,20 @@ class ShardedParams:
             and (not grad_enabled or set(map(_REQUIRES_GRAD, self.parameters)) == {trainable})
         ):
             return
-        for info, address in zip(self._infos, self._addresses, strict=True):
-            if info.parameter.data_ptr() != address or not info.parameter.is_contiguous():
-                raise replaced_error(info)
-            if grad_enabled and info.parameter.requires_grad != trainable:
-                raise ArgumentError(f"{info.name} has had requires_grad changed since shard(); do that before")
+        if moved := self.moved_names():
+            raise replaced_error(moved[0])
+        name = next(info.name for info in self._infos if info.parameter.requires_grad != trainable)
+        raise ArgumentError(f"{name} has had requires_grad changed since shard(); do that before")
+
+    def moved_names(self) -> list[str]:
+        """Those of the parameters that have been moved or cast, other than by an assignment that fits."""
+        with private_api.plain_tensors():
+            places = zip(self._infos, self.parameters, self._addresses, strict=True)
+            return [info.name for info, x, address in places if x.data_ptr() != address or not x.is_contiguous()]
 
 
-def replaced_error(info: ParamInfo) -> ArgumentError:
+def replaced_error(name: str) -> ArgumentError:
     return ArgumentError(
-        f"{info.name} has been moved, cast or replaced since shard(); do that before. "
+        f"{name} has been moved, cast or replaced since shard(); do that before. "
         f"To set whole weights, use load_state_dict or `with pl.gathered(model):`. {MOVE_REMEDY}"
     )

@@ -181,18 +181,69 @@ class WrittenLate(nn.Module):
 class Transposed(nn.Linear):
     def forward(self, x):
         self.weight.data = self.weight.data.t()
-        return x.detach() @ self.weight.T + self.bias + x
+        return super().forward(x)
+
+
+class AssignedLate(nn.Linear):
+    """Backward needs the weight that `linear` saw, and the next pass the new one."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.weight.data = self.weight.data.roll(1)
+        return y
+
+
+class Swapping(nn.Module):
+    """Its weights are in two buckets."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.trained, self.frozen = nn.Linear(width, width), nn.Linear(width, width).requires_grad_(False)
+
+    def forward(self, x):
+        self.trained.weight.data, self.frozen.weight.data = self.frozen.weight.data, self.trained.weight.data
+        return self.frozen(self.trained(x))
+
+
+class Reloading(nn.Linear):
+    def forward(self, x):
+        self.load_state_dict({"bias": self.bias * 0.9}, strict=False)
+        return super().forward(x)
 
 
 def writing_layers():
     torch.manual_seed(0)
-    layers = Clamped(6, 6), Binary(6, 6), WrittenLate(6), Transposed(6, 6)
+    layers = Clamped(6, 6), Binary(6, 6), WrittenLate(6)
     return nn.Sequential(nn.Embedding(VOCABULARY, 6), *layers, nn.Linear(6, VOCABULARY)).double()
 
 
 @pytest.mark.parametrize("make", [Contrastive, writing_layers])
 def test_writes_inside_the_forward_pass(comm, make):
     assert_trains_alike(make(), comm)
+
+
+@pytest.mark.parametrize("layer", [Transposed, AssignedLate, Reloading, lambda width, _: Swapping(width)])
+def test_weights_that_a_forward_pass_replaces_the_values_of(comm, layer):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(VOCABULARY, 6), layer(6, 6), nn.Linear(6, VOCABULARY))
+    assert_trains_alike(model.double(), comm)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("stage", [0, 1, 2])  # at stage 3, to read the old one raises
+def test_an_old_weight_that_a_pass_keeps(comm, stage, mode):
+    def halve(module, args):
+        kept.append(module.weight.data)
+        module.weight.data = module.weight.data / 2
+        module.bias.data = module.bias.data.view(1, -1)
+
+    kept, model = [], nn.Sequential(nn.Linear(4, 4))
+    model[0].register_forward_pre_hook(halve)
+    weight = pl.full_state_dict(pl.shard(model, comm, stage=stage))["0.weight"]
+    with mode():
+        model(torch.ones(1, 4, device=comm.device))
+    assert torch.equal(kept[0].cpu(), weight)
+    assert torch.equal(pl.full_state_dict(model)["0.weight"], weight / 2)
 
 
 def muon_and_adamw(parameters, **options):
@@ -389,6 +440,31 @@ def test_weights_that_leave_their_place_inside_gathered(comm, stage):
     torch.compiler.reset()
     torch.manual_seed(0)
     alone = nn.RNN(4, 4).to(comm.device)
+    model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
+    with torch.no_grad():
+        edit(alone)
+        with pl.gathered(model):
+            edit(model)
+    assert_same(model, alone, 0)
+
+
+@AT_EACH_STAGE
+def test_any_view_of_an_old_weight_can_be_swapped_back_inside_gathered(comm, stage):
+    def edit(model):
+        first, second, third = model
+        ones = torch.ones_like(first.weight)
+        old = first.weight.data.view(-1)
+        first.weight.data = ones
+        first.weight.data = old.view(4, 4)
+        old = second.weight.data
+        second.weight.set_(ones)
+        second.weight.data = old
+        assert ones.eq(1).all()
+        first.bias, second.bias = nn.Parameter(second.bias.data), nn.Parameter(first.bias.data)
+        third.weight.set_(third.weight.view(4, 1).t())  # only the stride of its one row changes
+
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1))
     model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
     with torch.no_grad():
         edit(alone)

@@ -12,7 +12,7 @@ from torch import nn
 import pynccl_lite as pl
 
 from ..models import PLAN
-from ..training import ADAMW, SGD, STAGES, assert_same, backward, batch, causal, rank_in, tiny, train
+from ..training import ADAMW, SGD, STAGES, assert_same, backward, batch, causal, on_shards, rank_in, tiny, train
 
 pytestmark = [pytest.mark.host, pytest.mark.sizes(2)]
 
@@ -302,3 +302,39 @@ def test_adapters_of_experts_are_no_write(comm):
     model = pl.shard(get_peft_model(causal("mixtral").float(), config), comm, param_dtype=torch.bfloat16)
     backward(model, batch(0, *rank_in(comm)))  # a ShardWarning would be an error
     assert pl.clip_grad_norm_(model, 1) > 0
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_parameter_that_a_pass_replaces(comm, stage):
+    model = two_layers()
+    model[1].register_forward_hook(lambda layer, *_: setattr(layer, "weight", nn.Parameter(layer.weight / 2)))
+    pl.shard(model, comm, stage=stage)
+    with warns_once("a pass replaced 1.weight .* Assign its .data"), torch.no_grad():
+        model(torch.ones(4))
+    assert_same(model, two_layers(), 0)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_parameters_that_change_modules_inside_gathered(comm, stage):
+    model, alone = pl.shard(two_layers(), comm, stage=stage), two_layers()
+    with warns_once("0.weight was given another weight.* Tie weights before shard"), pl.gathered(model):
+        for first, second in (model, alone):
+            first.weight, second.weight = second.weight, first.weight
+    assert_same(model, alone, 0)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_gathering_a_weight_that_was_moved_between_passes(comm, stage):
+    model = pl.shard(two_layers(), comm, stage=stage)
+    with on_shards(), torch.no_grad():
+        for x in model[1].parameters():  # each rank has a part of one of them
+            x.set_(x * 2)
+    with warns_once(r"1\.\w+ has been moved or cast, and is gathered as it was before.* use copy_"):
+        pl.full_state_dict(model)
+    with warns_once("gathered as it was before"), pl.gathered(model):
+        pass

@@ -1,0 +1,29 @@
+"""Making room for the weights that a forward pass has moved off their flat buffers, as by assigning `.data`."""
+
+import torch
+from torch import Tensor
+
+from .. import private_api
+from .bucket import Bucket
+
+
+def copy_old_values(buckets: list[Bucket], outputs: list[Tensor], first_node: int) -> None:
+    """Before moved weights are copied back to their views, give memory of its own to whatever still lies there.
+
+    That may be another moved weight, as after a swap, an old `.data`, or a view that `linear` has saved for backward.
+    `first_node` is the number of the first autograd node that the pass may have made.
+    """
+    moved = [pair for bucket in buckets for pair in bucket.moved_weights()]
+    if not moved:
+        return
+    weights, views = zip(*moved, strict=True)
+    aliases = [x for bucket in buckets for x in bucket.data_aliases]
+    saved = private_api.saved_tensors(outputs, first_node)
+    with private_api.untracked(), private_api.plain_tensors(), torch.no_grad():
+        for x in (*weights, *aliases, *saved):
+            if any(_starts_within(x, view) for view in views):
+                x.data = x.clone()
+
+
+def _starts_within(x: Tensor, view: Tensor) -> bool:
+    return private_api.shares_storage(x, view) and 0 <= x.data_ptr() - view.data_ptr() < view.nbytes
