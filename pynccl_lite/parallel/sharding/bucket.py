@@ -149,9 +149,9 @@ class Bucket:
             with private_api.untracked(), private_api.plain_tensors(), torch.no_grad():
                 self._keep_writes()
 
-    def replaced_name(self) -> str | None:
-        """The name of an unsharded parameter whose place in its module the pass has given to another, if it has."""
-        for parameters, key, x in self._unsharded_assignments:
+    def replaced_name(self, in_pass: bool) -> str | None:
+        """The name of a parameter whose module now holds another in its place, if there is one."""
+        for parameters, key, x in self._unsharded_assignments if in_pass else self._sharded_assignments:
             if parameters.get(key) is not x:
                 return str(vars(x)["shard_origin"].name)
         return None
@@ -195,9 +195,8 @@ class Bucket:
 
     def require_unchanged(self) -> None:
         """Raise if a parameter has been moved, cast, replaced, frozen or unfrozen. Call it under `plain_tensors`."""
-        for parameters, key, x in self._sharded_assignments:
-            if parameters.get(key) is not x:
-                raise replaced_error(vars(x)["shard_origin"].name)
+        if name := self.replaced_name(in_pass=False):
+            raise replaced_error(name)
         self.sharded.require_unchanged(self.key.trainable)
 
     # The unsharded buffer

@@ -132,6 +132,11 @@ class ShardingEngine:
             self._call_stack.append(_ModuleCall(module, None))  # they have those already
             return
         recomputing = private_api.in_backward()  # for activation checkpointing
+        if self._call_stack and (replaced := unit.replaced_name()):
+            self.warner.warn(
+                f"{replaced} was replaced around a call of its unit, as by functional_call, and the unit runs with its "
+                "own weight. Choose units= so that the weight and the code that replaces it are in one"
+            )
         with private_api.untracked():
             if not any(call.unit for call in self._call_stack):
                 self._forward_order = ExecutionOrder()
@@ -171,7 +176,7 @@ class ShardingEngine:
         tensors = [output] if isinstance(output, Tensor) else list(tensors_in(output))
         if unit is self.root:
             self.entry_hooks.resume()
-        replaced = next(filter(None, map(Bucket.replaced_name, unit.buckets)), None)
+        replaced = unit.replaced_name()
         copy_old_values(unit.buckets, tensors, first_node)
         self._leave_unit(unit)
         if replaced:

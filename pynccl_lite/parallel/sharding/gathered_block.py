@@ -74,7 +74,10 @@ def gathered(model: nn.Module) -> Iterator[None]:
         )
     untied = [name for bucket in buckets for name in bucket.untied]
     if untied:
-        problems.append(f"{untied[0]} was given another weight, and took only its values. Tie weights before shard()")
+        problems.append(
+            f"{untied[0]} was given one of a sharded model's parameters, and took only its present values. "
+            "Tie weights before shard(), and keep a clone() of one that you will put back"
+        )
     if problems:
         engine.warner.warn(f"gathered: {'. Also, '.join(problems)}")
 
@@ -121,7 +124,7 @@ class _GatheredBucket:
                 elif x is not weight:
                     if isinstance(x, WholeWeight):
                         self.untied.append(info.name)
-                    yield weight, x.clone() if is_in_a_flat_buffer(x) else x.detach()
+                    yield weight, weight.safe_from_overwriting(x)
 
     def close(self) -> list[int]:
         """Put the sharded parameters back. Return the indices of the weights that the block wrote or assigned."""

@@ -49,12 +49,21 @@ class WholeWeight(TrackedParameter):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return getattr(self, "whole", self).detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        whole = getattr(self, "whole", None)  # itself, unless it was taken in an earlier block
+        if whole is None:
+            name, _, _, warner = self.shard_origin
+            warner.warn(f"this copy of {name} is from a gathered() block that has ended. Assign it inside a block")
+            whole = self
+        _DATA.__set__(whole, whole.safe_from_overwriting(value))
+
+    def safe_from_overwriting(self, value: Tensor) -> Tensor:
+        """Values for it, in its dtype and on its device. They are copied if another weight could overwrite them."""
         value, place = value.detach(), _places[self]
-        _DATA.__set__(self, value.to(place, copy=is_in_a_flat_buffer(value) and not is_in_place(value, place)))
+        return value.to(place, copy=is_in_a_flat_buffer(value) and not is_in_place(value, place))
 
     def move_back(self) -> None:
         """Copy its values to its place, and point it there again."""

@@ -29,6 +29,13 @@ class Unit:
         self.nbytes = sum(bucket.unsharded_bytes for bucket in self.buckets)
         self.is_trainable = any(bucket.key.trainable for bucket in self.buckets)
 
+    def replaced_name(self) -> str | None:
+        """The name of a parameter whose module holds another than we last put there, if there is one."""
+        for bucket in self.buckets:
+            if name := bucket.replaced_name(in_pass=self.active_passes > 0):
+                return name
+        return None
+
     def following_in_forward(self) -> Iterator["Unit"]:
         """The units that followed it last time. This never ends if one of them ran twice."""
         unit = self.next_in_forward

@@ -196,9 +196,9 @@ class AssignedLate(nn.Linear):
 class Swapping(nn.Module):
     """Its weights are in two buckets."""
 
-    def __init__(self, width):
+    def __init__(self, *widths):
         super().__init__()
-        self.trained, self.frozen = nn.Linear(width, width), nn.Linear(width, width).requires_grad_(False)
+        self.trained, self.frozen = nn.Linear(*widths), nn.Linear(*widths).requires_grad_(False)
 
     def forward(self, x):
         self.trained.weight.data, self.frozen.weight.data = self.frozen.weight.data, self.trained.weight.data
@@ -222,8 +222,8 @@ def test_writes_inside_the_forward_pass(comm, make):
     assert_trains_alike(make(), comm)
 
 
-@pytest.mark.parametrize("layer", [Transposed, AssignedLate, Reloading, lambda width, _: Swapping(width)])
-def test_weights_that_a_forward_pass_replaces_the_values_of(comm, layer):
+@pytest.mark.parametrize("layer", [Transposed, AssignedLate, Reloading, Swapping])
+def test_assigning_weights_that_backward_needs(comm, layer):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(VOCABULARY, 6), layer(6, 6), nn.Linear(6, VOCABULARY))
     assert_trains_alike(model.double(), comm)
@@ -471,6 +471,32 @@ def test_any_view_of_an_old_weight_can_be_swapped_back_inside_gathered(comm, sta
         with pl.gathered(model):
             edit(model)
     assert_same(model, alone, 0)
+
+
+@pytest.mark.host
+@AT_EACH_STAGE
+def test_parameters_taken_in_an_earlier_block(comm, stage):
+    model = pl.shard(tiny(), comm, stage=stage)
+    with pl.gathered(model):
+        parameters = list(model.parameters())
+    with pl.gathered(model):
+        for x, other in zip(parameters, tiny(seed=1).parameters(), strict=True):
+            x.data = other / 2
+            x.data.mul_(2)
+    assert_same(model, tiny(seed=1), 0)
+    with pytest.warns(pl.ShardWarning, match="block that has ended. Assign it inside a block"):
+        parameters[0].data = parameters[0] * 2
+
+
+@pytest.mark.host
+@AT_EACH_STAGE
+def test_weights_that_are_put_back_in_the_same_block_keep_their_masters(comm, stage):
+    model = pl.shard(tiny(), comm, stage=stage, param_dtype=torch.bfloat16)
+    with pl.gathered(model):
+        old = model.state_dict()
+        model.load_state_dict({name: x / 2 for name, x in old.items()}, assign=True)
+        model.load_state_dict(old, assign=True)
+    assert_same(model, tiny(), 0)
 
 
 @AT_EACH_STAGE

@@ -319,10 +319,22 @@ def test_a_parameter_that_a_pass_replaces(comm, stage):
     assert_same(model, two_layers(), 0)
 
 
+class Substituting(nn.Sequential):
+    def forward(self, x):
+        return torch.func.functional_call(self[1], {"weight": torch.eye(4), "bias": torch.zeros(4)}, x)
+
+
+def test_a_functional_call_of_a_unit(comm):
+    x = torch.arange(4.0)
+    assert torch.equal(pl.shard(Substituting(*two_layers()), comm, units=[])(x), x)
+    with warns_once("1.weight was replaced around a call of its unit.* Choose units="):
+        pl.shard(Substituting(*two_layers()), comm, join_bytes=0)(x)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_parameters_that_change_modules_inside_gathered(comm, stage):
     model, alone = pl.shard(two_layers(), comm, stage=stage), two_layers()
-    with warns_once("0.weight was given another weight.* Tie weights before shard"), pl.gathered(model):
+    with warns_once("0.weight was given one of a sharded.* Tie weights before shard"), pl.gathered(model):
         for first, second in (model, alone):
             first.weight, second.weight = second.weight, first.weight
     assert_same(model, alone, 0)
