@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...errors import ArgumentError
 from .. import private_api
 from .flat_layout import is_in_place
+from .rewrapping import lend_class
 from .shard_tensor import Shard, TrackedParameter
 from .watched_tensor import WatchedTensor
 
@@ -73,9 +75,10 @@ class WholeWeight(TrackedParameter):
         Tensor.detach(self).copy_(values)
 
     def detach(self) -> Tensor:
-        alias = super().detach()
-        _aliases.setdefault(self, weakref.WeakValueDictionary())[id(alias)] = alias
-        return alias
+        alias = Tensor.detach(self)
+        if not torch.compiler.is_compiling():
+            _aliases.setdefault(self, weakref.WeakValueDictionary())[id(alias)] = alias
+        return lend_class(self, alias)
 
     def _release_aliases(self) -> None:
         """Give memory of its own to each old `.data` that the program has kept, for it may want to swap that back."""

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from .. import private_api
 from . import elementwise
 from .layout import ShardSpec
+from .rewrapping import lend_class, set_is_param
 from .warn import Warner
 from .watched_tensor import WatchedTensor
 
@@ -109,6 +110,10 @@ class TrackedParameter(nn.Parameter):
 
     shard_origin: Origin
     on_assignment: Callable[[Tensor], None]  # called after `.data = value`
+    _is_param = property(fset=set_is_param)
+
+    def detach(self) -> Tensor:
+        return lend_class(self, Tensor.detach(self))
 
     @property
     def data(self) -> Tensor:
@@ -152,6 +157,7 @@ class ShardedParameter(TrackedParameter, Shard):
 
     __torch_function__ = vars(WatchedTensor)["__torch_function__"]  # which Parameter switches off
     __reduce_ex__ = Shard.__reduce_ex__
+    detach = Tensor.detach  # which goes through that
 
     @property
     def grad(self) -> Tensor | None:

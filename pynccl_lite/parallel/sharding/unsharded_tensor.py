@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 from ...errors import ArgumentError
 from .. import private_api
 from . import elementwise
+from .rewrapping import lend_class, set_is_param
 from .shard_tensor import Origin
 from .watched_tensor import WatchedTensor
 
 _DATA: Any = Tensor.data
 _VIEW_METHODS = """
-    __getitem__ as_strided broadcast_to chunk detach diagonal expand expand_as flatten movedim narrow permute ravel
+    __getitem__ as_strided broadcast_to chunk diagonal expand expand_as flatten movedim narrow permute ravel
     reshape reshape_as select split squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold unsqueeze
     view view_as
     """.split()  # noqa: SIM905
@@ -80,11 +81,18 @@ def _marking_views(method: Callable[..., Any]) -> Callable[..., Any]:
     return marking
 
 
+_detach = _marking_views(Tensor.detach)
+
+
 class UnshardedParameter(nn.Parameter):
     """A whole weight, as its module holds it during a pass. It shares its attributes with the sharded parameter."""
 
     buffer_state: BufferState
     shard_origin: Origin
+    _is_param = property(fset=set_is_param)
+
+    def detach(self) -> Tensor:
+        return lend_class(self, _detach(self))
 
     @property
     def data(self) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import private_api
 from . import elementwise
+from .rewrapping import lend_class, set_is_param
 
 
 class WatchedTensor(Tensor):
@@ -24,7 +25,8 @@ class WatchedTensor(Tensor):
             name = elementwise.name_of(function)
             if name in ("data", "detach") and private_api.is_checking_compiled_call():
                 return function(*args, **kwargs)
-            return cls.run(name, function, args, kwargs)
+            result = cls.run(name, function, args, kwargs)
+            return lend_class(args[0], result) if function is Tensor.detach else result
 
     @staticmethod
     def run(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -39,7 +41,7 @@ class WatchedTensor(Tensor):
 
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
-        vars(self)["_is_param"] = value
+        set_is_param(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()

@@ -18,6 +18,7 @@ from ..training import (
     assert_trains_alike,
     backward,
     batch,
+    on_shards,
     rank_in,
     tiny,
     train,
@@ -497,6 +498,47 @@ def test_weights_that_are_put_back_in_the_same_block_keep_their_masters(comm, st
         model.load_state_dict({name: x / 2 for name, x in old.items()}, assign=True)
         model.load_state_dict(old, assign=True)
     assert_same(model, tiny(), 0)
+
+
+@AT_EACH_STAGE
+def test_a_new_parameter_may_be_made_of_a_weight(comm, stage):
+    def rewrap(weight):
+        new = nn.Parameter(weight, requires_grad=False)
+        assert isinstance(new, nn.Parameter) and weight.requires_grad and not new.requires_grad
+        assert torch.equal(new, weight)
+        rewrapped.append(type(weight))
+
+    rewrapped, x = [], torch.ones(4, device=comm.device)
+    model = nn.Linear(4, 4)
+    model.register_forward_hook(lambda module, *_: rewrap(module.weight))
+    weight = pl.shard(model, comm, stage=stage).weight
+    expected = model(x)
+    with on_shards():
+        rewrap(weight)
+    with pl.gathered(model):
+        rewrap(weight)
+        rewrap(model.weight)
+        nn.utils.parametrizations.weight_norm(model)
+        torch.testing.assert_close(nn.functional.linear(x, model.weight, model.bias), expected)
+        nn.utils.parametrize.remove_parametrizations(model, "weight")
+    assert len(set(rewrapped)) == 4
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_compiled_unit_that_detaches_its_weights(comm, stage):
+    def forward(layer, x):
+        return x @ (layer.weight + layer.weight.detach()).T + layer.bias + layer.bias.data
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, x = nn.Linear(4, 4).to(comm.device), torch.ones(4, device=comm.device)
+    expected = 2 * model(x)
+    model.forward = functools.partial(torch.compile(forward, backend="aot_eager", fullgraph=True), model)
+    pl.shard(model, comm, stage=stage)
+    torch.testing.assert_close(model(x), expected)
+    with pl.gathered(model), torch.no_grad():
+        torch.testing.assert_close(model(x), expected)
 
 
 @AT_EACH_STAGE
