@@ -12,7 +12,7 @@ from ..ops import ordered_stream
 from ..packing import ALIGNMENT
 from ..private_api import version_of
 from .comm_stream import PendingWork
-from .flat_layout import FlatLayout, ViewArgs, is_in_place, make_views
+from .flat_layout import FlatLayout, ViewArgs, make_views, occupies
 from .settings import MeshComms
 from .sharded_params import ParamInfo, ShardedParams, replaced_error
 from .unsharded_tensor import BufferState, FreedParameter, UnshardedParameter
@@ -162,7 +162,7 @@ class Bucket:
             return []
         with private_api.plain_tensors():
             pairs = zip(self.unsharded_params, self._unsharded_views, strict=True)
-            return [(parameter, view) for parameter, view in pairs if not is_in_place(parameter, view)]
+            return [(parameter, view) for parameter, view in pairs if not occupies(parameter, view)]
 
     @property
     def data_aliases(self) -> list[Tensor]:
@@ -179,7 +179,7 @@ class Bucket:
         aliases = self._state.data_aliases
         is_written = self._is_written_in_place() or any(not x.is_inference() and version_of(x) for x in aliases)
         for parameter, view in self.moved_weights():
-            view.copy_(parameter.clone())
+            view.copy_(parameter.clone())  # in backward, a recomputation may have left it a transpose of the view
             parameter.data = view
             is_written = True
         if not (self.master_is_view or self.has_changed()):

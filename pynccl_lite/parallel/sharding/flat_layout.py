@@ -68,6 +68,6 @@ class FlatLayout:
         return [high - low for low, high in itertools.pairwise(edges)]
 
 
-def is_in_place(x: Tensor, view: Tensor) -> bool:
+def occupies(x: Tensor, view: Tensor) -> bool:
     """Whether x's elements lie where those of a view from `make_views` do. A transpose has the same address."""
     return x.data_ptr() == view.data_ptr() and x.is_contiguous()

@@ -15,7 +15,7 @@ from ..ops import ordered_stream
 from ..packing import bytes_of
 from .bucket import Bucket
 from .engine import ShardingEngine
-from .flat_layout import is_in_place, make_views
+from .flat_layout import make_views, occupies
 from .gathered_tensor import StandIn, WholeWeight, is_in_a_flat_buffer
 from .registry import required_engine
 from .sharded_params import MOVE_REMEDY
@@ -133,7 +133,7 @@ class _GatheredBucket:
         shard_versions = bucket.sharded.versions()
         for index, (info, view, weight) in enumerate(zip(bucket.infos, self.views, self._weights, strict=True)):
             del vars(info.parameter)["whole"]
-            has_moved = not is_in_place(weight, view)  # by `.data`, or by `set_`, as cuDNN's RNNs and compiled code do
+            has_moved = not occupies(weight, view)  # by `.data`, or by `set_`, as cuDNN's RNNs and compiled code do
             if info.name in self.rejected or (has_moved and is_in_a_flat_buffer(weight)):
                 self.rejected.append(info.name)
                 continue

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ArgumentError
 from .. import private_api
-from .flat_layout import is_in_place
+from .flat_layout import occupies
 from .rewrapping import lend_class
 from .shard_tensor import Shard, TrackedParameter
 from .watched_tensor import WatchedTensor
@@ -65,7 +65,7 @@ class WholeWeight(TrackedParameter):
     def safe_from_overwriting(self, value: Tensor) -> Tensor:
         """Values for it, in its dtype and on its device. They are copied if another weight could overwrite them."""
         value, place = value.detach(), _places[self]
-        return value.to(place, copy=is_in_a_flat_buffer(value) and not is_in_place(value, place))
+        return value.to(place, copy=is_in_a_flat_buffer(value) and not occupies(value, place))
 
     def move_back(self) -> None:
         """Copy its values to its place, and point it there again."""

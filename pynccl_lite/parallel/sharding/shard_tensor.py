@@ -157,7 +157,7 @@ class ShardedParameter(TrackedParameter, Shard):
 
     __torch_function__ = vars(WatchedTensor)["__torch_function__"]  # which Parameter switches off
     __reduce_ex__ = Shard.__reduce_ex__
-    detach = Tensor.detach  # which goes through that
+    detach = Tensor.detach  # not TrackedParameter's, since `__torch_function__` calls `lend_class` here
 
     @property
     def grad(self) -> Tensor | None:

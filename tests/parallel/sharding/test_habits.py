@@ -426,6 +426,15 @@ def test_swapping_by_assignment_inside_gathered(comm, stage):
     assert_same(other, tiny(seed=0), 0)
 
 
+def assert_edits_alike(alone, comm, stage, edit):
+    model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
+    with torch.no_grad():
+        edit(alone)
+        with pl.gathered(model):
+            edit(model)
+    assert_same(model, alone, 0)
+
+
 @AT_EACH_STAGE
 def test_weights_that_leave_their_place_inside_gathered(comm, stage):
     def assign(x, value):
@@ -440,13 +449,7 @@ def test_weights_that_leave_their_place_inside_gathered(comm, stage):
 
     torch.compiler.reset()
     torch.manual_seed(0)
-    alone = nn.RNN(4, 4).to(comm.device)
-    model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
-    with torch.no_grad():
-        edit(alone)
-        with pl.gathered(model):
-            edit(model)
-    assert_same(model, alone, 0)
+    assert_edits_alike(nn.RNN(4, 4).to(comm.device), comm, stage, edit)
 
 
 @AT_EACH_STAGE
@@ -465,13 +468,7 @@ def test_any_view_of_an_old_weight_can_be_swapped_back_inside_gathered(comm, sta
         third.weight.set_(third.weight.view(4, 1).t())  # only the stride of its one row changes
 
     torch.manual_seed(0)
-    alone = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1))
-    model = pl.shard(copy.deepcopy(alone), comm, stage=stage)
-    with torch.no_grad():
-        edit(alone)
-        with pl.gathered(model):
-            edit(model)
-    assert_same(model, alone, 0)
+    assert_edits_alike(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)), comm, stage, edit)
 
 
 @pytest.mark.host
