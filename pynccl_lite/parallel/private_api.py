@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -99,7 +99,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
-def saved_tensors(outputs: list[Tensor], first_node: int) -> Iterator[Tensor]:
+def saved_tensors(outputs: Sequence[Tensor], first_node: int) -> Iterator[Tensor]:
     """What the nodes from that number on have saved for the outputs' backward pass. It runs no unpack hook."""
     pending: list[Any] = [x.grad_fn for x in outputs]
     seen = {None}

@@ -179,7 +179,7 @@ class Bucket:
         aliases = self._state.data_aliases
         is_written = self._is_written_in_place() or any(not x.is_inference() and version_of(x) for x in aliases)
         for parameter, view in self.moved_weights():
-            view.copy_(parameter.clone())  # in backward, a recomputation may have left it a transpose of the view
+            view.copy_(parameter.clone())  # after a failed pass, it may still be a transpose of the view
             parameter.data = view
             is_written = True
         if not (self.master_is_view or self.has_changed()):

@@ -263,6 +263,7 @@ class ShardingEngine:
                 self._enter_unit(unit)  # a checkpoint inside the unit recomputes without coming through `pre_forward`
                 order.open_units.append(unit)
             elif order.open_units and order.open_units[-1] is unit:
+                copy_old_values(unit.buckets)  # a checkpoint may have repeated the assignments
                 self._leave_unit(order.open_units.pop())
                 self.unsharder.reshard(unit)
                 if self.settings.prefetch == "post":

@@ -1,4 +1,6 @@
-"""Making room for the weights that a forward pass has moved off their flat buffers, as by assigning `.data`."""
+"""Making room for the weights that a pass has moved off their flat buffers, as by assigning `.data`."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -7,11 +9,11 @@ from .. import private_api
 from .bucket import Bucket
 
 
-def copy_old_values(buckets: list[Bucket], outputs: list[Tensor], first_node: int) -> None:
+def copy_old_values(buckets: list[Bucket], outputs: Sequence[Tensor] = (), first_node: int = 0) -> None:
     """Before moved weights are copied back to their views, give memory of its own to whatever still lies there.
 
     That may be another moved weight, as after a swap, an old `.data`, or a view that `linear` has saved for backward.
-    `first_node` is the number of the first autograd node that the pass may have made.
+    `first_node` is the number of the first autograd node that a forward pass may have made.
     """
     moved = [pair for bucket in buckets for pair in bucket.moved_weights()]
     if not moved:

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pynccl_lite as pl
 
@@ -206,6 +207,13 @@ class Swapping(nn.Module):
         return self.frozen(self.trained(x))
 
 
+class SwappingTwice(Swapping):
+    """Backward swaps them again."""
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
 class Reloading(nn.Linear):
     def forward(self, x):
         self.load_state_dict({"bias": self.bias * 0.9}, strict=False)
@@ -223,7 +231,7 @@ def test_writes_inside_the_forward_pass(comm, make):
     assert_trains_alike(make(), comm)
 
 
-@pytest.mark.parametrize("layer", [Transposed, AssignedLate, Reloading, Swapping])
+@pytest.mark.parametrize("layer", [Transposed, AssignedLate, Reloading, Swapping, SwappingTwice])
 def test_assigning_weights_that_backward_needs(comm, layer):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(VOCABULARY, 6), layer(6, 6), nn.Linear(6, VOCABULARY))
