@@ -16,7 +16,7 @@ from ..packing import bytes_of
 from .bucket import Bucket
 from .engine import ShardingEngine
 from .flat_layout import make_views, occupies
-from .gathered_tensor import StandIn, WholeWeight, is_in_a_flat_buffer
+from .gathered_tensor import FormerWeight, StandIn, WholeWeight, is_in_a_flat_buffer
 from .registry import required_engine
 from .sharded_params import MOVE_REMEDY
 
@@ -144,6 +144,8 @@ class _GatheredBucket:
                 self.unseen.append(info.name)
             if private_api.version_of(weight) or (has_other_sum[index] and not wrote_shard):
                 written.append(index)
+        for weight in self._weights:
+            weight.__class__ = FormerWeight
         bucket.sharded.track()
         bucket.use_sharded_params()
         return written

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import ArgumentError
 from .. import private_api
+from . import elementwise
 from .flat_layout import occupies
 from .rewrapping import lend_class
 from .shard_tensor import Shard, TrackedParameter
@@ -55,11 +56,7 @@ class WholeWeight(TrackedParameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        whole = getattr(self, "whole", None)  # itself, unless it was taken in an earlier block
-        if whole is None:
-            name, _, _, warner = self.shard_origin
-            warner.warn(f"this copy of {name} is from a gathered() block that has ended. Assign it inside a block")
-            whole = self
+        whole = getattr(self, "whole", self)  # another, if it was taken in an earlier block
         _DATA.__set__(whole, whole.safe_from_overwriting(value))
 
     def safe_from_overwriting(self, value: Tensor) -> Tensor:
@@ -84,6 +81,24 @@ class WholeWeight(TrackedParameter):
         """Give memory of its own to each old `.data` that the program has kept, for it may want to swap that back."""
         for alias in list(_aliases.pop(self, {}).values()):
             alias.data = alias.clone()
+
+
+class FormerWeight(WholeWeight, WatchedTensor):
+    """What a WholeWeight is after its block. It follows the model no more, but for its `.data` in a later block."""
+
+    __torch_function__ = vars(WatchedTensor)["__torch_function__"]  # which Parameter switches off
+    detach = Tensor.detach
+
+    @staticmethod
+    def run(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if elementwise.is_property(name) or name in elementwise.SIZES:
+            return function(*args, **kwargs)
+        for origin in (x.shard_origin for x in tree_leaves((args, kwargs)) if type(x) is FormerWeight):
+            origin.warner.warn(
+                f"{origin.name} was taken in a gathered() block that has ended, so it may be out of date, and a write "
+                "to it may be lost. Take it from the model in each block, or keep a clone()"
+            )
+        return function(*args, **kwargs)
 
 
 class StandIn(WatchedTensor, nn.Parameter):

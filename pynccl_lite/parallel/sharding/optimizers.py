@@ -15,14 +15,14 @@ from ...errors import ArgumentError
 from .. import private_api
 from . import muon, registry
 from .engine import ShardingEngine
-from .gathered_tensor import WholeWeight
+from .gathered_tensor import FormerWeight, WholeWeight
 from .optimizer_state import has_step_from, mark_state, parameters_of, require_own_state
 from .shard_tensor import Shard
 from .unsharded_tensor import FreedParameter, UnshardedParameter
 
 # These work on rows, columns or norms of a full matrix, or on all parameters at once. Others that do so get a warning.
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "shampoo", "soap"}
-_GATHERED_COPIES = frozenset((UnshardedParameter, FreedParameter, WholeWeight))
+_GATHERED_COPIES = frozenset((UnshardedParameter, FreedParameter, WholeWeight, FormerWeight))
 
 
 @dataclass

@@ -490,8 +490,6 @@ def test_parameters_taken_in_an_earlier_block(comm, stage):
             x.data = other / 2
             x.data.mul_(2)
     assert_same(model, tiny(seed=1), 0)
-    with pytest.warns(pl.ShardWarning, match="block that has ended. Assign it inside a block"):
-        parameters[0].data = parameters[0] * 2
 
 
 @pytest.mark.host

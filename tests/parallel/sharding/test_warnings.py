@@ -340,6 +340,37 @@ def test_parameters_that_change_modules_inside_gathered(comm, stage):
     assert_same(model, alone, 0)
 
 
+LATER_USES = {
+    "read": lambda weight: torch.cat(tensors=[weight]),
+    "write": lambda weight: weight.mul_(2),
+    "write to an alias": lambda weight: weight.detach().mul_(2),
+    "write to .data": lambda weight: weight.data.mul_(2),
+    "assign .data": lambda weight: setattr(weight, "data", torch.ones(4, 4)),
+    "save": lambda weight: torch.save(weight, io.BytesIO()),
+    "copy": copy.deepcopy,
+}
+
+
+@pytest.mark.parametrize("use", LATER_USES)
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_parameter_that_outlives_its_block(comm, stage, use):
+    model = pl.shard(two_layers(), comm, stage=stage)
+    with pl.gathered(model):
+        weight = model[1].weight
+    assert (weight.shape, weight.numel(), weight.dtype) == ((4, 4), 16, torch.float32)
+    with warns_once("1.weight was taken in a gathered.. block that has ended.* keep a clone"), torch.no_grad():
+        LATER_USES[use](weight)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_parameter_of_an_earlier_block_keeps_its_values(comm, stage):
+    model = pl.shard(two_layers(), comm, stage=stage)
+    with pl.gathered(model):
+        weight = model[1].weight
+    with warns_once("Take it from the model in each block"), pl.gathered(model):
+        assert torch.equal(nn.Parameter(weight), two_layers()[1].weight)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_gathering_a_weight_that_was_moved_between_passes(comm, stage):
     model = pl.shard(two_layers(), comm, stage=stage)
