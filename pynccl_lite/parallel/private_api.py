@@ -147,6 +147,11 @@ def base_of(x: Tensor) -> Tensor | None:
     return x._base
 
 
+def has_views(x: Tensor) -> bool:
+    """Whether a view of x is alive, for an x that is in no autograd graph."""
+    return x._use_count() > 1  # type: ignore[attr-defined,no-any-return]
+
+
 def shares_storage(x: Tensor, other: Tensor) -> bool:
     """Whether the two are views of one allocation."""
     return torch._C._is_alias_of(x, other)  # type: ignore[attr-defined,no-any-return]

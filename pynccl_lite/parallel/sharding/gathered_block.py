@@ -17,6 +17,7 @@ from .bucket import Bucket
 from .engine import ShardingEngine
 from .flat_layout import make_views, occupies
 from .gathered_tensor import FormerWeight, StandIn, WholeWeight, is_in_a_flat_buffer
+from .moved_weights import kept_view_problem
 from .registry import required_engine
 from .sharded_params import MOVE_REMEDY
 
@@ -78,6 +79,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
             f"{untied[0]} was given one of a sharded model's parameters, and took only its present values. "
             "Tie weights before shard(), and keep a clone() of one that you will put back"
         )
+    problems += [kept_view_problem(name) for bucket in buckets for name in bucket.with_kept_views][:1]
     if problems:
         engine.warner.warn(f"gathered: {'. Also, '.join(problems)}")
 
@@ -89,6 +91,7 @@ class _GatheredBucket:
         self.bucket = bucket
         self.rejected: list[str] = []  # the names of the parameters that were removed, reshaped or moved
         self.untied: list[str] = []  # of those whose module was given another weight's Parameter
+        self.with_kept_views: list[str] = []  # of those that were assigned while a view of the old values lived
         self.unseen: list[str] = []  # and of those whose shard was written, which the whole weight does not show
         if stage == 3:  # the bucket's own buffer would be freed under any views that the caller keeps
             self.flat = bucket.gather_copy(bucket.key.compute_dtype)
@@ -138,6 +141,8 @@ class _GatheredBucket:
                 self.rejected.append(info.name)
                 continue
             if has_moved:
+                if weight.has_kept_view():
+                    self.with_kept_views.append(info.name)
                 weight.move_back()
             wrote_shard = shard_versions[index] != self._shard_versions[index]
             if wrote_shard and (bucket.is_cut or not bucket.master_is_view):

@@ -14,6 +14,7 @@ from ...errors import ArgumentError
 from .. import private_api
 from . import elementwise
 from .flat_layout import occupies
+from .moved_weights import is_viewed_through
 from .rewrapping import lend_class
 from .shard_tensor import Shard, TrackedParameter
 from .watched_tensor import WatchedTensor
@@ -63,6 +64,10 @@ class WholeWeight(TrackedParameter):
         """Values for it, in its dtype and on its device. They are copied if another weight could overwrite them."""
         value, place = value.detach(), _places[self]
         return value.to(place, copy=is_in_a_flat_buffer(value) and not occupies(value, place))
+
+    def has_kept_view(self) -> bool:
+        """Whether `move_back` will overwrite a view that the program has kept."""
+        return is_viewed_through(_aliases.get(self, {}).values(), _places[self])
 
     def move_back(self) -> None:
         """Copy its values to its place, and point it there again."""

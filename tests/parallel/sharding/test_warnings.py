@@ -3,7 +3,7 @@
 import copy
 import io
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -337,6 +337,24 @@ def test_parameters_that_change_modules_inside_gathered(comm, stage):
     with warns_once("0.weight was given one of a sharded.* Tie weights before shard"), pl.gathered(model):
         for first, second in (model, alone):
             first.weight, second.weight = second.weight, first.weight
+    assert_same(model, alone, 0)
+
+
+@pytest.mark.parametrize("where", ["pass", "block"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_view_of_an_old_weight_that_is_kept(comm, stage, where):
+    def halve(layer, *_):
+        kept.append(layer.weight.data.view(-1)[2:])
+        layer.weight.data = layer.weight.data / 2
+        layer.bias.data = layer.bias.data.view(2, 2).flatten() / 2  # this view is dropped
+
+    kept, model, alone = [], two_layers(), two_layers()
+    model[1].register_forward_pre_hook(halve)
+    pl.shard(model, comm, stage=stage)
+    block = pl.gathered(model) if where == "block" else nullcontext()
+    with warns_once(r"a view of the old \.data of 1\.weight has been kept.* Keep a clone"), torch.no_grad(), block:
+        model(torch.ones(4))
+    halve(alone[1])
     assert_same(model, alone, 0)
 
 
