@@ -21,7 +21,7 @@ from .containers import tensors_in
 from .entry_hooks import EntryHooks
 from .execution_order import ExecutionOrder
 from .layout import ModelLayout, ShardSpec
-from .moved_weights import copy_old_values, kept_view_problem
+from .moved_weights import KEPT_VIEW, copy_old_values
 from .reducer import Reducer
 from .settings import MeshComms, ShardSettings
 from .shard_tensor import make_plain
@@ -180,7 +180,7 @@ class ShardingEngine:
         with_kept_views = copy_old_values(unit.buckets, tensors, first_node)
         self._leave_unit(unit)
         if with_kept_views:
-            self.warner.warn(kept_view_problem(with_kept_views[0]))
+            self.warner.warn(KEPT_VIEW.format(with_kept_views[0]))
         if replaced:
             self.warner.warn(
                 f"a pass replaced {replaced} by another Parameter, which has been undone. Assign its .data instead"

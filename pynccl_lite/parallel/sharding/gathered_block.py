@@ -6,18 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...comm import Communicator, internal
 from ...errors import ArgumentError
 from .. import private_api
 from ..ops import ordered_stream
 from ..packing import bytes_of
-from .bucket import Bucket
 from .engine import ShardingEngine
-from .flat_layout import make_views, occupies
-from .gathered_tensor import FormerWeight, StandIn, WholeWeight, is_in_a_flat_buffer
-from .moved_weights import kept_view_problem
+from .gathered_bucket import GatheredBucket
 from .registry import required_engine
 from .sharded_params import MOVE_REMEDY
 
@@ -51,7 +48,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         if engine.settings.stage < 3:
             engine.unsharder.gather(engine.buckets)
-        buckets = [_GatheredBucket(bucket, engine.settings.stage) for bucket in engine.buckets]
+        buckets = [GatheredBucket(bucket, engine.settings.stage) for bucket in engine.buckets]
     engine.in_gathered = True
     has_failed = True
     try:
@@ -67,101 +64,15 @@ def gathered(model: nn.Module) -> Iterator[None]:
             f"gathered: {rejected[0]} was removed, reshaped or put on a weight's memory, which has been undone. "
             f"{MOVE_REMEDY}"
         )
-    unseen = [name for bucket in buckets for name in bucket.unseen]
-    if unseen:
-        problems.append(
-            f"this rank's shard of {unseen[0]} was written. That is kept, but inside the block the model still had "
-            "the old weight. Write to shards before the block"
-        )
-    untied = [name for bucket in buckets for name in bucket.untied]
-    if untied:
-        problems.append(
-            f"{untied[0]} was given one of a sharded model's parameters, and took only its present values. "
-            "Tie weights before shard(), and keep a clone() of one that you will put back"
-        )
-    problems += [kept_view_problem(name) for bucket in buckets for name in bucket.with_kept_views][:1]
+    first_names: dict[str, str] = {}
+    for message, name in (problem for bucket in buckets for problem in bucket.problems):
+        first_names.setdefault(message, name)
+    problems += [message.format(name) for message, name in first_names.items()]
     if problems:
         engine.warner.warn(f"gathered: {'. Also, '.join(problems)}")
 
 
-class _GatheredBucket:
-    """Gives a bucket's modules whole weights, each with a version counter of its own, and takes their changes back."""
-
-    def __init__(self, bucket: Bucket, stage: int) -> None:
-        self.bucket = bucket
-        self.rejected: list[str] = []  # the names of the parameters that were removed, reshaped or moved
-        self.untied: list[str] = []  # of those whose module was given another weight's Parameter
-        self.with_kept_views: list[str] = []  # of those that were assigned while a view of the old values lived
-        self.unseen: list[str] = []  # and of those whose shard was written, which the whole weight does not show
-        if stage == 3:  # the bucket's own buffer would be freed under any views that the caller keeps
-            self.flat = bucket.gather_copy(bucket.key.compute_dtype)
-        else:
-            bucket.wait_for_gather()
-            self.flat = bucket.unsharded.data
-        self.views = make_views(self.flat, bucket.layout.unsharded_view_args)
-        self._own = self.flat[bucket.layout.local_range]
-        self._before = None if bucket.master_is_view else self._own.clone()
-        self._sums = self._sum_each()
-        self._shard_versions = bucket.sharded.versions()
-        self._weights = [WholeWeight.at(view, bucket.key.trainable) for view in self.views]
-        for weight, info in zip(self._weights, bucket.infos, strict=True):
-            weight.__dict__ = vars(info.parameter)
-            info.parameter.__class__ = StandIn
-            vars(info.parameter)["whole"] = weight
-        bucket.use_unsharded_params(self._weights)
-
-    def _sum_each(self) -> Tensor:
-        """These show most of the writes that torch does not count, such as NumPy's. As bytes, NaN equals NaN."""
-        views = self.views if self.flat.itemsize > 1 else [bytes_of(view) for view in self.views]  # float8 has no sum
-        dtype = torch.promote_types(views[0].dtype, torch.float32)
-        return bytes_of(torch.stack([view.sum(dtype=dtype) for view in views])).view(len(views), -1)
-
-    def replacements(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each weight whose module was given another parameter of its shape, and the values of that."""
-        for info, weight in zip(self.bucket.infos, self._weights, strict=True):
-            for parameters, key in info.slots:
-                x = parameters.get(key)
-                x = x.whole if isinstance(x, StandIn) else x
-                if x is None or x.shape != info.shape:
-                    self.rejected.append(info.name)
-                elif x is not weight:
-                    if isinstance(x, WholeWeight):
-                        self.untied.append(info.name)
-                    yield weight, weight.safe_from_overwriting(x)
-
-    def close(self) -> list[int]:
-        """Put the sharded parameters back. Return the indices of the weights that the block wrote or assigned."""
-        bucket, written = self.bucket, []
-        has_other_sum = (self._sum_each() != self._sums).any(1).tolist()
-        shard_versions = bucket.sharded.versions()
-        for index, (info, view, weight) in enumerate(zip(bucket.infos, self.views, self._weights, strict=True)):
-            del vars(info.parameter)["whole"]
-            has_moved = not occupies(weight, view)  # by `.data`, or by `set_`, as cuDNN's RNNs and compiled code do
-            if info.name in self.rejected or (has_moved and is_in_a_flat_buffer(weight)):
-                self.rejected.append(info.name)
-                continue
-            if has_moved:
-                if weight.has_kept_view():
-                    self.with_kept_views.append(info.name)
-                weight.move_back()
-            wrote_shard = shard_versions[index] != self._shard_versions[index]
-            if wrote_shard and (bucket.is_cut or not bucket.master_is_view):
-                self.unseen.append(info.name)
-            if private_api.version_of(weight) or (has_other_sum[index] and not wrote_shard):
-                written.append(index)
-        for weight in self._weights:
-            weight.__class__ = FormerWeight
-        bucket.sharded.track()
-        bucket.use_sharded_params()
-        return written
-
-    def store(self) -> None:
-        """Write this rank's part of the changes to its shard."""
-        if self._before is not None:
-            self.bucket.sharded.store_changes(self._own, self._before)
-
-
-def _end_block(engine: ShardingEngine, buckets: list[_GatheredBucket], has_failed: bool) -> list[str]:
+def _end_block(engine: ShardingEngine, buckets: list[GatheredBucket], has_failed: bool) -> list[str]:
     """Return what to warn of."""
     replacements = [pair for bucket in buckets for pair in bucket.replacements()]  # all are read first, for a swap
     for weight, values in replacements:
@@ -178,7 +89,7 @@ def _end_block(engine: ShardingEngine, buckets: list[_GatheredBucket], has_faile
     return problems
 
 
-def _share_writes(engine: ShardingEngine, buckets: list[_GatheredBucket], written: list[list[int]]) -> list[str]:
+def _share_writes(engine: ShardingEngine, buckets: list[GatheredBucket], written: list[list[int]]) -> list[str]:
     """Give all data-parallel ranks each weight as the first rank that wrote it has it. Return what to warn of."""
     dp, tp = engine.comms.dp, engine.comms.tp
     first_writer: dict[tuple[int, int], int] = {}

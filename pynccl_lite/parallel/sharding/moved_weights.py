@@ -8,6 +8,8 @@ from torch import Tensor
 from .. import private_api
 from .bucket import Bucket
 
+KEPT_VIEW = "a view of the old .data of {} has been kept, and now has the assigned values. Keep a clone() of it"
+
 
 def copy_old_values(buckets: list[Bucket], outputs: Sequence[Tensor] = (), first_node: int = 0) -> list[str]:
     """Before moved weights are copied back to their views, give memory of its own to whatever still lies there.
@@ -33,10 +35,6 @@ def copy_old_values(buckets: list[Bucket], outputs: Sequence[Tensor] = (), first
 def is_viewed_through(aliases: Iterable[Tensor], place: Tensor) -> bool:
     """Whether the program has kept a view of an old `.data` that lies there. We cannot find it, to copy it."""
     return any(_starts_within(alias, place) and private_api.has_views(alias) for alias in aliases)
-
-
-def kept_view_problem(name: str) -> str:
-    return f"a view of the old .data of {name} has been kept, and now has the assigned values. Keep a clone() of it"
 
 
 def _starts_within(x: Tensor, view: Tensor) -> bool:
