@@ -16,6 +16,10 @@ _UNSEEN = (
     "this rank's shard of {} was written. That is kept, but inside the block the model still had the old weight. "
     "Write to shards before the block"
 )
+_NARROWED = (
+    "{} was cast to a narrower dtype. It is back in its own, but keeps the rounded values. "
+    "To leave the model as it is, export pl.full_parameters(model, dtype)"
+)
 _UNTIED = (
     "{} was given one of a sharded model's parameters, and took only its present values. "
     "Tie weights before shard(), and keep a clone() of one that you will put back"
@@ -63,7 +67,7 @@ class GatheredBucket:
                 elif x is not weight:
                     if isinstance(x, WholeWeight):
                         self.problems.append((_UNTIED, info.name))
-                    yield weight, weight.safe_from_overwriting(x)
+                    yield weight, weight.safe_from_overwriting(x).to(weight)
 
     def close(self) -> list[int]:
         """Put the sharded parameters back. Return the indices of the weights that the block wrote or assigned."""
@@ -79,6 +83,8 @@ class GatheredBucket:
             if has_moved:
                 if weight.has_kept_view():
                     self.problems.append((KEPT_VIEW, info.name))
+                if weight.itemsize < view.itemsize:
+                    self.problems.append((_NARROWED, info.name))
                 weight.move_back()
             wrote_shard = shard_versions[index] != self._shard_versions[index]
             if wrote_shard and (bucket.is_cut or not bucket.master_is_view):

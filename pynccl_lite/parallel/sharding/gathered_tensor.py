@@ -61,9 +61,9 @@ class WholeWeight(TrackedParameter):
         _DATA.__set__(whole, whole.safe_from_overwriting(value))
 
     def safe_from_overwriting(self, value: Tensor) -> Tensor:
-        """Values for it, in its dtype and on its device. They are copied if another weight could overwrite them."""
-        value, place = value.detach(), _places[self]
-        return value.to(place, copy=is_in_a_flat_buffer(value) and not occupies(value, place))
+        """Values for it, which are copied if another weight could overwrite them."""
+        value = value.detach()
+        return value.clone() if is_in_a_flat_buffer(value) and not occupies(value, _places[self]) else value
 
     def has_kept_view(self) -> bool:
         """Whether `move_back` will overwrite a view that the program has kept."""

@@ -504,6 +504,19 @@ def test_weights_that_are_put_back_in_the_same_block_keep_their_masters(comm, st
 
 
 @AT_EACH_STAGE
+def test_casting_and_moving_a_model_inside_gathered(comm, stage):
+    model, alone, where = pl.shard(tiny().float(), comm, stage=stage), tiny().float(), rank_in(comm)
+    with pl.gathered(model), torch.no_grad():
+        ids = batch(0, "cpu")
+        assert torch.equal(model.to("cpu", torch.float64)(ids), copy.deepcopy(alone).double()(ids))
+        assert model.state_dict()["head.weight"].dtype == torch.float64
+    assert_same(model, alone, 0)
+    train(model, SGD(model.parameters()), where)
+    train(alone, SGD(alone.parameters()), ("cpu", 0, 1))
+    assert_same(model, alone, 1e-5)
+
+
+@AT_EACH_STAGE
 def test_a_new_parameter_may_be_made_of_a_weight(comm, stage):
     def rewrap(weight):
         new = nn.Parameter(weight, requires_grad=False)

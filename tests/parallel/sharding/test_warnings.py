@@ -358,6 +358,16 @@ def test_a_view_of_an_old_weight_that_is_kept(comm, stage, where):
     assert_same(model, alone, 0)
 
 
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_export_in_bf16_that_one_rank_makes(comm, stage):
+    model, expected = pl.shard(two_layers(), comm, stage=stage), two_layers().bfloat16()
+    warning = warns_once(r"0.weight was cast to a narrower dtype.* pl\.full_parameters")
+    with nullcontext() if comm.rank else warning, pl.gathered(model):
+        if comm.rank == 0:
+            torch.testing.assert_close(model.bfloat16().state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert_same(model, expected.float(), 0)
+
+
 LATER_USES = {
     "read": lambda weight: torch.cat(tensors=[weight]),
     "write": lambda weight: weight.mul_(2),
