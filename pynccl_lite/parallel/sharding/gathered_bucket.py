@@ -16,6 +16,7 @@ _UNSEEN = (
     "this rank's shard of {} was written. That is kept, but inside the block the model still had the old weight. "
     "Write to shards before the block"
 )
+_FROZEN = "{} has had requires_grad changed, which has been undone. Do that before shard()"
 _NARROWED = (
     "{} was cast to a narrower dtype. It is back in its own, but keeps the rounded values. "
     "To leave the model as it is, export pl.full_parameters(model, dtype)"
@@ -43,11 +44,11 @@ class GatheredBucket:
         self._before = None if bucket.master_is_view else self._own.clone()
         self._sums = self._sum_each()
         self._shard_versions = bucket.sharded.versions()
-        self._weights = [WholeWeight.at(view, bucket.key.trainable) for view in self.views]
-        for weight, info in zip(self._weights, bucket.infos, strict=True):
-            weight.__dict__ = vars(info.parameter)
-            info.parameter.__class__ = StandIn
-            vars(info.parameter)["whole"] = weight
+        self._weights: list[WholeWeight] = []
+        for view, parameter in zip(self.views, bucket.sharded_params, strict=True):
+            self._weights.append(WholeWeight.at(view, parameter, bucket.key.trainable))
+            parameter.__class__ = StandIn
+            vars(parameter)["whole"] = self._weights[-1]
         bucket.use_unsharded_params(self._weights)
 
     def _sum_each(self) -> Tensor:
@@ -76,6 +77,10 @@ class GatheredBucket:
         shard_versions = bucket.sharded.versions()
         for index, (info, view, weight) in enumerate(zip(bucket.infos, self.views, self._weights, strict=True)):
             del vars(info.parameter)["whole"]
+            if weight.requires_grad != bucket.key.trainable:
+                self.problems.append((_FROZEN, info.name))
+            if (grad := info.parameter.grad) is not None:
+                grad.data = grad.to(info.parameter)  # `model.to()` has cast it along with the weight
             has_moved = not occupies(weight, view)  # by `.data`, or by `set_`, as cuDNN's RNNs and compiled code do
             if info.name in self.rejected or (has_moved and is_in_a_flat_buffer(weight)):
                 self.rejected.append(info.name)

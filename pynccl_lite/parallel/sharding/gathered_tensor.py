@@ -16,12 +16,13 @@ from . import elementwise
 from .flat_layout import occupies
 from .moved_weights import is_viewed_through
 from .rewrapping import lend_class
-from .shard_tensor import Shard, TrackedParameter
+from .shard_tensor import Shard, ShardedParameter, TrackedParameter
 from .watched_tensor import WatchedTensor
 
 _DATA: Any = Tensor.data
 _aliases: WeakIdKeyDictionary = WeakIdKeyDictionary()  # for each WholeWeight, what its `detach` has returned
 _places: WeakIdKeyDictionary = WeakIdKeyDictionary()  # and its view of the flat buffer
+_parameters: WeakIdKeyDictionary = WeakIdKeyDictionary()  # and the model's own parameter
 _flat_storages: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
@@ -41,13 +42,14 @@ class WholeWeight(TrackedParameter):
     """
 
     @staticmethod
-    def at(place: Tensor, requires_grad: bool) -> Any:
-        """A weight on a view of a flat buffer, with a version counter of its own."""
+    def at(place: Tensor, parameter: Tensor, requires_grad: bool) -> Any:
+        """A parameter's weight on a view of a flat buffer, with a version counter of its own."""
         weight = nn.Parameter(place.data, requires_grad)
         if requires_grad:
             weight.register_hook(_refuse_backward)
         weight.__class__ = WholeWeight
-        _places[weight] = place
+        weight.__dict__ = vars(parameter)
+        _places[weight], _parameters[weight] = place, parameter
         _flat_storages.add(place.untyped_storage())
         return weight
 
@@ -59,6 +61,15 @@ class WholeWeight(TrackedParameter):
     def data(self, value: Tensor) -> None:
         whole = getattr(self, "whole", self)  # another, if it was taken in an earlier block
         _DATA.__set__(whole, whole.safe_from_overwriting(value))
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The parameter's, which is still a shard. The compiler would expect one of the weight's shape."""
+        return None if private_api.in_compiler() else _parameters[self].grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _parameters[self].grad = value
 
     def safe_from_overwriting(self, value: Tensor) -> Tensor:
         """Values for it, which are copied if another weight could overwrite them."""
@@ -110,6 +121,7 @@ class StandIn(WatchedTensor, nn.Parameter):
     """A sharded parameter during the block, for a program that took it before. It stands for the whole weight."""
 
     whole: Tensor
+    grad = ShardedParameter.grad
 
     @staticmethod
     def run(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -163,7 +163,8 @@ class ShardedParameter(TrackedParameter, Shard):
     def grad(self) -> Tensor | None:
         with private_api.plain_tensors():
             grad = grad_of(self)
-        mark(grad, self.shard_origin)
+        if self.shard_origin.is_shard:  # a StandIn has this property too, even at stage 0
+            mark(grad, self.shard_origin)
         return grad
 
     @grad.setter

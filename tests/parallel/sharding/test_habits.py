@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -506,14 +507,28 @@ def test_weights_that_are_put_back_in_the_same_block_keep_their_masters(comm, st
 @AT_EACH_STAGE
 def test_casting_and_moving_a_model_inside_gathered(comm, stage):
     model, alone, where = pl.shard(tiny().float(), comm, stage=stage), tiny().float(), rank_in(comm)
+    ids = batch(0, "cpu")
+    backward(model, batch(0, *where))
+    backward(alone, ids)
     with pl.gathered(model), torch.no_grad():
-        ids = batch(0, "cpu")
         assert torch.equal(model.to("cpu", torch.float64)(ids), copy.deepcopy(alone).double()(ids))
         assert model.state_dict()["head.weight"].dtype == torch.float64
     assert_same(model, alone, 0)
-    train(model, SGD(model.parameters()), where)
-    train(alone, SGD(alone.parameters()), ("cpu", 0, 1))
+    for each in (model, alone):
+        SGD(each.parameters(), fused=True).step()
     assert_same(model, alone, 1e-5)
+
+
+@AT_EACH_STAGE
+def test_gradients_inside_gathered(comm, stage):
+    def run(model, ids, block=pl.gathered):
+        backward(model, ids)
+        with block(model):
+            nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            model.layers[0].zero_grad()
+        backward(model, ids.flip(1))
+
+    assert_trains_alike(tiny(), comm, [stage], run=run, reference=functools.partial(run, block=nullcontext))
 
 
 @AT_EACH_STAGE
@@ -553,6 +568,7 @@ def test_a_compiled_unit_that_detaches_its_weights(comm, stage):
     model.forward = functools.partial(torch.compile(forward, backend="aot_eager", fullgraph=True), model)
     pl.shard(model, comm, stage=stage)
     torch.testing.assert_close(model(x), expected)
+    model(x).sum().backward()
     with pl.gathered(model), torch.no_grad():
         torch.testing.assert_close(model(x), expected)
 

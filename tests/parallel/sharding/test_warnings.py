@@ -38,6 +38,25 @@ def test_torchs_clipping_names_ours(comm, stage):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
 
+@pytest.mark.parametrize("taken", ["before", "inside"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_torchs_clipping_inside_gathered(comm, stage, taken):
+    model, alone = with_gradients(comm, stage=stage), tiny()
+    backward(alone, batch(0, "cpu"))
+    before = list(model.parameters())
+    with warns_once(r"call pl\.clip_grad_norm_") if stage else nullcontext(), pl.gathered(model):
+        norm = nn.utils.clip_grad_norm_(before if taken == "before" else model.parameters(), 0.1)
+    if stage == 0:
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(alone.parameters(), 0.1))
+
+
+def test_freezing_inside_gathered(comm):
+    model = pl.shard(tiny(), comm)
+    with warns_once("head.bias has had requires_grad changed, which has been undone"), pl.gathered(model):
+        model.head.bias.requires_grad_(False)
+    assert model.head.bias.requires_grad
+
+
 def test_at_stage_0_only_tensor_parallel_weights_are_shards(comm):
     nn.utils.clip_grad_norm_(with_gradients(comm, stage=0).parameters(), 1.0)  # a warning would be an error
     with pl.Mesh(comm, tp=2) as mesh:
