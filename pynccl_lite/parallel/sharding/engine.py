@@ -290,6 +290,12 @@ class ShardingEngine:
 
     # Between passes
 
+    @property
+    def awaits_first_gradients(self) -> bool:
+        """Whether a forward pass has gone through weights that train, and none has ever got a gradient."""
+        entries = self._last_order_with_backward.entries
+        return not self.reducer.has_reduced and any(unit.is_trainable for unit, _ in entries)
+
     def require_unchanged(self) -> None:
         """Raise an ArgumentError if a parameter has been moved, cast, replaced, frozen or unfrozen since `shard`."""
         with private_api.plain_tensors():

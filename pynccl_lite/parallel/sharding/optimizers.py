@@ -37,6 +37,7 @@ class _Step:
 
 
 _steps: "weakref.WeakKeyDictionary[Optimizer, _Step]" = weakref.WeakKeyDictionary()
+_checked_counts: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()  # of their parameters
 
 
 @functools.cache
@@ -58,6 +59,9 @@ def _check_step(optimizer: Optimizer, *_: Any) -> None:
             "or just after a pass that failed. Make it right after shard()"
         )
     engines = registry.engines_of(parameters)
+    if _checked_counts.get(optimizer) != len(parameters):
+        _warn_of_unaveraged(parameters, engines)
+        _checked_counts[optimizer] = len(parameters)
     if not engines:
         return
     for engine in engines:
@@ -67,6 +71,19 @@ def _check_step(optimizer: Optimizer, *_: Any) -> None:
     _steps[optimizer] = _Step(parameters, engines, len(optimizer.state))
     # The program's hooks may clip gradients or rescale weights, so they must find shards as they always are.
     private_api.set_innermost_step_hooks(optimizer, _before_step, _after_step)
+
+
+def _warn_of_unaveraged(parameters: list[Tensor], engines: list[ShardingEngine]) -> None:
+    """Of parameters that `shard` never saw, if they are in a sharded model or share an optimizer with one."""
+    unseen = {x for x in parameters if "shard_origin" not in vars(x) and x.requires_grad}
+    for engine in list(registry.engines) if unseen else ():
+        added = next((name for name, x in engine.model.named_parameters() if x in unseen), None)
+        if engine.comms.dp.world_size > 1 and (added or engine in engines):
+            what = f"{added} was added after shard()" if added else "the optimizer has a parameter of no sharded model"
+            engine.warner.warn(
+                f"{what}, so its gradient is not averaged, and each rank trains its own. "
+                "Make it a part of the model before shard()"
+            )
 
 
 def _refuse_misuse(optimizer: Optimizer, engine: ShardingEngine) -> None:
@@ -107,6 +124,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
         args, kwargs = (optimizer, _run_now(closure)), {}
     for engine in step.engines:
         engine.reducer.require_finished("optimizer.step")
+        if engine.awaits_first_gradients:
+            engine.warner.warn(
+                "optimizer.step: no backward pass has reached the sharded model's weights yet. Neither autograd.grad() "
+                "nor backward(inputs=...) can. Call loss.backward(), and read .grad"
+            )
     if is_right:
         _make_plain(optimizer, step)
     if _is_torchs_muon(optimizer):

@@ -387,6 +387,30 @@ def test_an_export_in_bf16_that_one_rank_makes(comm, stage):
     assert_same(model, expected.float(), 0)
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+def test_parameters_that_shard_never_saw(comm, stage):
+    model = pl.shard(two_layers(), comm, stage=stage)
+    beside = nn.Parameter(torch.ones(()))
+    SGD([beside]).step()  # which may be another model's
+    optimizer = SGD(model.parameters())
+    optimizer.step()
+    optimizer.add_param_group({"params": beside})
+    with warns_once("a parameter of no sharded model, so its gradient is not averaged.* before shard"):
+        optimizer.step()
+    model[1] = nn.Linear(4, 2)
+    with warns_once(r"1\.weight was added after shard"):
+        SGD(model[1].parameters()).step()
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_backward_pass_for_chosen_parameters(comm, stage):
+    model = pl.shard(two_layers(), comm, stage=stage)
+    with on_shards():
+        model(torch.ones(4)).sum().backward(inputs=list(model.parameters()))
+    with warns_once(r"no backward pass has reached .* Call loss\.backward"):
+        SGD(model.parameters()).step()
+
+
 LATER_USES = {
     "read": lambda weight: torch.cat(tensors=[weight]),
     "write": lambda weight: weight.mul_(2),
