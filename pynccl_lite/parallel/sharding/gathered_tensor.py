@@ -136,7 +136,7 @@ class StandIn(WatchedTensor, nn.Parameter):
         args, kwargs = tree_map_only(StandIn, lambda x: x.whole, (args, kwargs))
         if name == "data":  # the weight's own, which shows writes in its version
             return setattr(args[0], name, args[1]) if len(args) > 1 else args[0].data
-        return function(*args, **kwargs)
+        return args[0].detach() if function is Tensor.detach else function(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.whole)

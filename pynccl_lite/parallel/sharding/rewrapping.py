@@ -14,8 +14,8 @@ from .. import private_api
 
 def lend_class(x: Tensor, alias: Tensor) -> Tensor:
     """Return `alias`, the result of `x.detach()`. Call it from the outermost function that implements that."""
-    if not torch.compiler.is_compiling() and sys._getframe(2).f_code is nn.Parameter.__new__.__code__:  # noqa: SLF001
-        vars(alias)["own_class"] = nn.Parameter if type(alias) is Tensor else type(alias)
+    if not torch.compiler.is_compiling() and (caller := sys._getframe(2)).f_code is nn.Parameter.__new__.__code__:  # noqa: SLF001
+        vars(alias)["own_class"] = caller.f_locals["cls"] if type(alias) is Tensor else type(alias)
         alias.__class__ = type(x)
     return alias
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import private_api
 from . import elementwise
@@ -44,7 +44,8 @@ class WatchedTensor(Tensor):
         set_is_param(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
+        values = self.detach().clone()
+        return nn.Parameter(values, self.requires_grad) if vars(self).get("_is_param") else values
 
 
 private_api.compile_methods_only_inline(WatchedTensor)

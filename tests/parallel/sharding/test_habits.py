@@ -531,12 +531,30 @@ def test_gradients_inside_gathered(comm, stage):
     assert_trains_alike(tiny(), comm, [stage], run=run, reference=functools.partial(run, block=nullcontext))
 
 
+@pytest.mark.host
+@AT_EACH_STAGE
+def test_a_detached_weight_can_be_swapped_back_in_a_later_block(comm, stage):
+    model = pl.shard(tiny(), comm, stage=stage)
+    weight = model.head.weight
+    with pl.gathered(model):
+        old = weight.detach()
+        weight.data = torch.zeros_like(weight)
+    with pl.gathered(model):
+        weight.data = old
+    assert_same(model, tiny(), 0)
+
+
+class OwnParameter(nn.Parameter):
+    pass
+
+
 @AT_EACH_STAGE
 def test_a_new_parameter_may_be_made_of_a_weight(comm, stage):
     def rewrap(weight):
         new = nn.Parameter(weight, requires_grad=False)
         assert isinstance(new, nn.Parameter) and weight.requires_grad and not new.requires_grad
         assert torch.equal(new, weight)
+        assert isinstance(copy.deepcopy(new), nn.Parameter)
         rewrapped.append(type(weight))
 
     rewrapped, x = [], torch.ones(4, device=comm.device)
@@ -549,6 +567,7 @@ def test_a_new_parameter_may_be_made_of_a_weight(comm, stage):
     with pl.gathered(model):
         rewrap(weight)
         rewrap(model.weight)
+        assert type(OwnParameter(model.weight)) is OwnParameter
         nn.utils.parametrizations.weight_norm(model)
         torch.testing.assert_close(nn.functional.linear(x, model.weight, model.bias), expected)
         nn.utils.parametrize.remove_parametrizations(model, "weight")
