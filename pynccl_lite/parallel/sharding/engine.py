@@ -23,6 +23,7 @@ from .execution_order import ExecutionOrder
 from .layout import ModelLayout, ShardSpec
 from .moved_weights import KEPT_VIEW, copy_old_values
 from .reducer import Reducer
+from .replicas import warn_if_weights_differ
 from .settings import MeshComms, ShardSettings
 from .shard_tensor import make_plain
 from .sharded_params import MOVE_REMEDY
@@ -94,6 +95,7 @@ class ShardingEngine:
         syncs_buffers = settings.broadcast_buffers and comms.dp.world_size > 1
         self._buffer_sync = BufferSync(model, comms.dp, warner) if syncs_buffers else None
         self._parameters_are_plain = False
+        self._has_compared_replicas = False
         self._call_stack: list[_ModuleCall] = []
         self._forward_order = ExecutionOrder()
         self._last_order_with_backward = self._forward_order
@@ -282,6 +284,9 @@ class ShardingEngine:
                 return
             if not self.reducer.is_deferring:
                 self.reducer.finish()
+                if not self._has_compared_replicas:
+                    self._has_compared_replicas = True
+                    warn_if_weights_differ(self.buckets, self.comms.replicate, self.warner)
                 if self._buffer_sync:
                     self._buffer_sync.run()
                 if self.uses_fp16:

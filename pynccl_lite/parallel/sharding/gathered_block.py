@@ -16,6 +16,7 @@ from ..packing import bytes_of
 from .engine import ShardingEngine
 from .gathered_bucket import GatheredBucket
 from .registry import required_engine
+from .replicas import differing_buffer
 from .sharded_params import MOVE_REMEDY
 
 
@@ -93,7 +94,8 @@ def _share_writes(engine: ShardingEngine, buckets: list[GatheredBucket], written
     """Give all data-parallel ranks each weight as the first rank that wrote it has it. Return what to warn of."""
     dp, tp = engine.comms.dp, engine.comms.tp
     first_writer: dict[tuple[int, int], int] = {}
-    for rank, theirs in enumerate(_gather_without_deadline(dp, written)):
+    written_by_rank = _gather_without_deadline(dp, written)
+    for rank, theirs in enumerate(written_by_rank):
         for number, index in theirs:
             first_writer.setdefault((number, index), rank)
     own = {(number, index) for number, index in written}
@@ -113,6 +115,9 @@ def _share_writes(engine: ShardingEngine, buckets: list[GatheredBucket], written
                 "the shards outside the block"
             )
     problems = overruled[:1] + rounded[:1]
+    only_some_wrote = any(written_by_rank) and not all(written_by_rank)
+    if only_some_wrote and engine.settings.broadcast_buffers and (name := differing_buffer(engine.model, dp)):
+        problems.append(f"all ranks now have the weights that some wrote, but not their {name}. Load on every rank")
     if tp and any(theirs != names for theirs in _gather_without_deadline(tp, names)):
         problems.append("only some tensor-parallel ranks wrote, each to its own part of a weight. Write on every rank")
     return problems

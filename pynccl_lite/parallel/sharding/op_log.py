@@ -12,7 +12,8 @@ from ...errors import CollectiveTimeoutError, MismatchError
 from ..ops import ordered_stream
 
 _OUT_OF_STEP = (
-    "the ranks ran different units, got gradients for different ones, or did not all step the optimizer. "
+    "the ranks ran different units, got gradients for different ones, or did not all step the optimizer "
+    "or call load_state_dict. "
     "To skip units at stages 0 and 1, pass find_unused=True; "
     "at 2 and 3, also choose units= so that every rank runs each, in one order"
 )

@@ -1,0 +1,48 @@
+"""A state that only one rank has loaded does not go unnoticed."""
+
+import pytest
+import torch
+from torch import nn
+
+import pynccl_lite as pl
+
+from ...jobs import fresh
+from ..training import backward, batch, rank_in, tiny
+
+pytestmark = pytest.mark.sizes(2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_at_stage_0(comm, dtype):
+    model = pl.shard(tiny().to(dtype), comm, stage=0)
+    if comm.rank == 0:
+        model.layers[1].load_state_dict(tiny(seed=1).layers[1].state_dict())
+    with pytest.warns(pl.ShardWarning, match=r"layers.1.qkv.weight or another .* differs among the ranks.* every rank"):
+        backward(model, batch(0, *rank_in(comm)))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_of_shards(comm, stage):
+    model = pl.shard(tiny(), fresh(comm, timeout=30), stage=stage)
+    if comm.rank == 0:
+        model.load_state_dict(tiny(seed=1).state_dict())
+    with pytest.raises(pl.MismatchError, match=r"did not all .* call load_state_dict"):
+        backward(model, batch(0, "cpu"))
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_buffers_inside_gathered(comm, stage):
+    def norm():
+        layer = nn.BatchNorm1d(4)
+        layer.mask, layer.empty = nn.Buffer(torch.ones(3, dtype=torch.bool)), nn.Buffer(torch.ones(0))
+        return layer
+
+    model, trained = pl.shard(norm(), comm, stage=stage), norm()
+    with pl.gathered(model):
+        if comm.rank == 0:
+            model.load_state_dict(trained.state_dict())  # whose buffers all ranks have
+    trained(torch.arange(8.0).view(2, 4))
+    with pytest.warns(pl.ShardWarning, match=r"not their running_mean\. Load on every rank"), pl.gathered(model):
+        if comm.rank == 0:
+            model.load_state_dict(trained.state_dict())
