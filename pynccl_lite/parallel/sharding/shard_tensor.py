@@ -48,6 +48,8 @@ class Shard(WatchedTensor):
 
     @staticmethod
     def run(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if function is torch.autograd.grad and (origin := _origin_in(args[1])):  # whose name is a property's too
+            origin.warner.warn(f"autograd.grad gives no gradient for {origin.name}. Call backward(), and read .grad")
         if elementwise.is_property(name):
             return function(*args, **kwargs)
         if name == "data" and len(args) == 1:

@@ -411,6 +411,12 @@ def test_a_backward_pass_for_chosen_parameters(comm, stage):
         SGD(model.parameters()).step()
 
 
+def test_asking_autograd_for_a_shards_gradient(comm):
+    model = pl.shard(two_layers(), comm)
+    with warns_once(r"autograd\.grad gives no gradient for 1\.bias\. Call backward"):
+        torch.autograd.grad(model(torch.ones(4)).sum(), model[1].bias, allow_unused=True)
+
+
 LATER_USES = {
     "read": lambda weight: torch.cat(tensors=[weight]),
     "write": lambda weight: weight.mul_(2),
