@@ -59,6 +59,12 @@ def is_checking_compiled_call() -> bool:
     return any(frame.f_globals.get("__name__") == _COMPILED_CALL_MODULE for frame, _ in callers)
 
 
+def is_converting_tensor() -> bool:
+    """Whether the attribute that asks is being read by `Module.to`, or by torch's internals, to make a fake tensor."""
+    reader = sys._getframe(2)
+    return reader.f_code is nn.Module._apply.__code__ or reader.f_globals.get("__name__", "").startswith("torch._")
+
+
 def in_compiler() -> bool:
     """Whether this thread is compiling. In torch 2.11, `is_compiling()` is true only in the code that is traced."""
     return torch._guards.CompileContext.try_get() is not None

@@ -125,6 +125,9 @@ class ShardingEngine:
         dtype = self.settings.param_dtype
         if dtype is None:
             return None
+        if self.in_gathered:  # where the program may have cast the weights
+            buckets = (bucket for bucket in self.buckets if bucket.key.compute_dtype == dtype)
+            dtype = next((vars(bucket.sharded_params[0])["whole"].dtype for bucket in buckets), dtype)
         cast_args = tuple(_cast_floats(value, dtype) for value in args)
         return cast_args, {name: _cast_floats(value, dtype) for name, value in kwargs.items()}
 

@@ -18,7 +18,7 @@ _UNSEEN = (
 )
 _FROZEN = "{} has had requires_grad changed, which has been undone. Do that before shard()"
 _NARROWED = (
-    "{} was cast to a narrower dtype. It is back in its own, but keeps the rounded values. "
+    "{} was cast to a narrower dtype, or assigned one. It is back in its own, but keeps those values. "
     "To leave the model as it is, export pl.full_parameters(model, dtype)"
 )
 _UNTIED = (
@@ -79,8 +79,6 @@ class GatheredBucket:
             del vars(info.parameter)["whole"]
             if weight.requires_grad != bucket.key.trainable:
                 self.problems.append((_FROZEN, info.name))
-            if (grad := info.parameter.grad) is not None:
-                grad.data = grad.to(info.parameter)  # `model.to()` has cast it along with the weight
             has_moved = not occupies(weight, view)  # by `.data`, or by `set_`, as cuDNN's RNNs and compiled code do
             if info.name in self.rejected or (has_moved and is_in_a_flat_buffer(weight)):
                 self.rejected.append(info.name)

@@ -64,12 +64,16 @@ class WholeWeight(TrackedParameter):
 
     @property
     def grad(self) -> Tensor | None:
-        """The parameter's, which is still a shard. The compiler would expect one of the weight's shape."""
-        return None if private_api.in_compiler() else _parameters[self].grad
+        """The parameter's, which is still a shard, and so must not be cast or traced along with the weight."""
+        return None if private_api.is_converting_tensor() else _parameters[self].grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         _parameters[self].grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def safe_from_overwriting(self, value: Tensor) -> Tensor:
         """Values for it, which are copied if another weight could overwrite them."""

@@ -519,6 +519,29 @@ def test_casting_and_moving_a_model_inside_gathered(comm, stage):
     assert_same(model, alone, 1e-5)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_evaluating_an_average_in_fp32_inside_gathered(comm, stage):
+    torch.manual_seed(0)
+    average, x = nn.Linear(4, 4).to(comm.device), torch.randn(4, device=comm.device)
+    model = pl.shard(nn.Linear(4, 4), comm, stage=stage, param_dtype=torch.bfloat16)
+    with on_shards(), pl.gathered(model):
+        model.weight.data, model.bias.data = average.weight.data, average.bias.data
+        assert torch.equal(model(x), average(x))
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_exporting_leaves_the_gradients_alone(comm, stage):
+    model, x = pl.shard(nn.Linear(4, 4), comm, stage=stage), torch.randn(4, device=comm.device)
+    model(x).sum().backward()
+    with on_shards():
+        before = [(p.grad.data_ptr(), p.grad.tolist()) for p in model.parameters()]
+    with pl.gathered(model):
+        assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+        model.half().float()
+    with on_shards():
+        assert [(p.grad.data_ptr(), p.grad.tolist()) for p in model.parameters()] == before
+
+
 @AT_EACH_STAGE
 def test_gradients_inside_gathered(comm, stage):
     def run(model, ids, block=pl.gathered):
@@ -526,6 +549,7 @@ def test_gradients_inside_gathered(comm, stage):
         with block(model):
             nn.utils.clip_grad_value_(model.parameters(), 0.01)
             model.layers[0].zero_grad()
+            del model.head.bias.grad
         backward(model, ids.flip(1))
 
     assert_trains_alike(tiny(), comm, [stage], run=run, reference=functools.partial(run, block=nullcontext))
