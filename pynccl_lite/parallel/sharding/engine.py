@@ -96,6 +96,7 @@ class ShardingEngine:
         self._buffer_sync = BufferSync(model, comms.dp, warner) if syncs_buffers else None
         self._parameters_are_plain = False
         self._has_compared_replicas = False
+        self._awaits_backward = False
         self._call_stack: list[_ModuleCall] = []
         self._forward_order = ExecutionOrder()
         self._last_order_with_backward = self._forward_order
@@ -218,6 +219,7 @@ class ShardingEngine:
         self.unsharder.end_forward(backward_follows)
         if backward_follows:
             self._last_order_with_backward = self._forward_order
+            self._awaits_backward = True
         elif self.settings.stage == 3 and not failed:
             self.comm_stream.op_log.compare()
 
@@ -254,6 +256,7 @@ class ShardingEngine:
             raise ArgumentError("a sharded model has no second derivatives, so backward cannot have create_graph=True")
         if self.in_gathered:
             raise ArgumentError("backward cannot be inside gathered()")
+        self._awaits_backward = False
         order.cursor = len(order.entries)
         self._backward_orders.append(order)
         private_api.after_backward(functools.partial(self._end_backward, order))
@@ -299,10 +302,9 @@ class ShardingEngine:
     # Between passes
 
     @property
-    def awaits_first_gradients(self) -> bool:
-        """Whether a forward pass has gone through weights that train, and none has ever got a gradient."""
-        entries = self._last_order_with_backward.entries
-        return not self.reducer.has_reduced and any(unit.is_trainable for unit, _ in entries)
+    def awaits_backward(self) -> bool:
+        """Whether a forward pass has gone through weights that train, and no backward pass has come since."""
+        return self._awaits_backward and any(unit.is_trainable for unit, _ in self._last_order_with_backward.entries)
 
     def require_unchanged(self) -> None:
         """Raise an ArgumentError if a parameter has been moved, cast, replaced, frozen or unfrozen since `shard`."""

@@ -96,7 +96,6 @@ class Reducer:
 
     Attributes:
         sync: False inside `no_sync`.
-        has_reduced: Whether it ever has.
         local_gradients: By bucket, what has been accumulated and not yet reduced.
     """
 
@@ -108,7 +107,6 @@ class Reducer:
         self._comms = comms
         self._comm_stream = comm_stream
         self.sync = True
-        self.has_reduced = False
         self.local_gradients: dict[Bucket, _LocalGradients] = {}
         self._joiner = Joiner(settings.most_joined_bytes)
         self._waiting: dict[Bucket, deque[_Gradients]] = defaultdict(deque)  # two, if its unit ran twice
@@ -175,7 +173,6 @@ class Reducer:
     def _reduce(self, run: list[Bucket]) -> None:
         """Start the copies and the collectives on the comm stream. All buffers are allocated on the compute stream."""
         self._wait_for_reduces(leave_pending=self._max_pending - 1)
-        self.has_reduced = True
         comm_stream = self._comm_stream
         shard_comm, replicate_comm = self._comms.shard, self._comms.replicate
         rank, world_size = (shard_comm.rank, shard_comm.world_size) if shard_comm else (0, 1)

@@ -18,11 +18,15 @@ from torch import Tensor, nn
 
 from .. import private_api
 from . import elementwise
+from .containers import tensors_in
 from .layout import ShardSpec
 from .rewrapping import lend_class, set_is_param
 from .warn import Warner
 from .watched_tensor import WatchedTensor
 
+BACKWARD_REMEDY = (
+    "autograd.grad() and backward(inputs=...) do not reach a sharded model's weights: call backward(), and read .grad"
+)
 _NOT_THE_WHOLE = "and not to the whole"
 _ALIKE = "For a moving average, shard a copy of the model with the same options, and freeze it only after that"
 _DATA: Any = Tensor.data
@@ -48,8 +52,10 @@ class Shard(WatchedTensor):
 
     @staticmethod
     def run(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if function is torch.autograd.grad and (origin := _origin_in(args[1])):  # whose name is a property's too
-            origin.warner.warn(f"autograd.grad gives no gradient for {origin.name}. Call backward(), and read .grad")
+        if function in (torch.autograd.grad, torch.autograd.backward):  # by its name, the first would pass as `.grad`
+            inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+            if origin := _origin_in(tensors_in(inputs)):
+                origin.warner.warn(f"{origin.name} will get no gradient. {BACKWARD_REMEDY}")
         if elementwise.is_property(name):
             return function(*args, **kwargs)
         if name == "data" and len(args) == 1:

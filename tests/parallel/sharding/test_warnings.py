@@ -405,15 +405,19 @@ def test_parameters_that_shard_never_saw(comm, stage):
 @pytest.mark.parametrize("stage", [0, 3])
 def test_a_backward_pass_for_chosen_parameters(comm, stage):
     model = pl.shard(two_layers(), comm, stage=stage)
-    with on_shards():
+    optimizer = SGD(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    optimizer.zero_grad()
+    optimizer.step()
+    with warns_once("0.weight will get no gradient.* call backward") if stage else nullcontext():
         model(torch.ones(4)).sum().backward(inputs=list(model.parameters()))
-    with warns_once(r"no backward pass has reached .* Call loss\.backward"):
-        SGD(model.parameters()).step()
+    with warns_once("optimizer.step: no weight has a gradient.* call backward"):
+        optimizer.step()
 
 
 def test_asking_autograd_for_a_shards_gradient(comm):
     model = pl.shard(two_layers(), comm)
-    with warns_once(r"autograd\.grad gives no gradient for 1\.bias\. Call backward"):
+    with warns_once("1.bias will get no gradient.* call backward"):
         torch.autograd.grad(model(torch.ones(4)).sum(), model[1].bias, allow_unused=True)
 
 
