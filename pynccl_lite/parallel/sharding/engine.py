@@ -312,8 +312,11 @@ class ShardingEngine:
             for bucket in self.buckets:
                 bucket.require_unchanged()
 
-    def warn_of_moved(self) -> None:
-        """Before a gather, which reads the flat buffers. Only the next pass would raise for what has left them."""
+    def check_before_gather(self) -> None:
+        """On all ranks, before whole weights are handed out: raise or warn of what only the next pass would notice."""
+        self.comm_stream.op_log.require_in_step()
+        if self.settings.stage > 0:
+            self.comm_stream.op_log.compare(at_once=True)
         if name := next((name for bucket in self.buckets for name in bucket.sharded.moved_names()), None):
             self.warner.warn(f"{name} has been moved or cast, and is gathered as it was before. {MOVE_REMEDY}")
 

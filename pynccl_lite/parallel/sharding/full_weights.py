@@ -92,8 +92,7 @@ def _gather_parameters(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each parameter and its full tensor, which is the parameter itself if that needs no gather and no cast."""
     if engine:
-        engine.comm_stream.op_log.require_in_step()
-        engine.warn_of_moved()
+        engine.check_before_gather()
     specs = layout.shard_specs  # which lack a parameter that was added after `shard`
     tp_shards = [specs[parameter].tp_shard if parameter in specs else None for parameter in parameters]
     own_ranges = [tp_shard and tp_shard.ranges for tp_shard in tp_shards]

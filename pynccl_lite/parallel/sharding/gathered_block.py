@@ -36,15 +36,14 @@ def gathered(model: nn.Module) -> Iterator[None]:
     Raises:
         ArgumentError: The model is not sharded, or the block has removed or reshaped a parameter, or put it on
             another's memory, which is undone.
-        MismatchError: The ranks ran different units in the last pass.
+        MismatchError: The ranks ran different units in the last pass, or only some have loaded a state since.
     """
     engine = required_engine(model, "gathered")
     if engine.in_gathered:
         yield
         return
     engine.ensure_idle("gathered")
-    engine.comm_stream.op_log.require_in_step()
-    engine.warn_of_moved()
+    engine.check_before_gather()
     engine.unsharder.invalidate()
     with torch.inference_mode(False), torch.no_grad():
         if engine.settings.stage < 3:
@@ -117,7 +116,7 @@ def _share_writes(engine: ShardingEngine, buckets: list[GatheredBucket], written
     problems = overruled[:1] + rounded[:1]
     only_some_wrote = any(written_by_rank) and not all(written_by_rank)
     if only_some_wrote and engine.settings.broadcast_buffers and (name := differing_buffer(engine.model, dp)):
-        problems.append(f"all ranks now have the weights that some wrote, but not their {name}. Load on every rank")
+        problems.append(f"all ranks now have the weights that some wrote, but not their {name}. Write on every rank")
     if tp and any(theirs != names for theirs in _gather_without_deadline(tp, names)):
         problems.append("only some tensor-parallel ranks wrote, each to its own part of a weight. Write on every rank")
     return problems

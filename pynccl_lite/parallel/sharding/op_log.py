@@ -58,7 +58,8 @@ class OpLog:
         comm = self._comm
         if comm.world_size == 1 or is_capturing(comm):
             return
-        self._comparisons += 1
+        if not at_once:
+            self._comparisons += 1
         if self._on_gpu and not at_once and self._comparisons > _PASSES_COMPARED_AT_ONCE:
             self.require_in_step()
             own = torch.full((1,), checksum, dtype=torch.int64, device=comm.device)

@@ -21,14 +21,22 @@ def test_at_stage_0(comm, dtype):
         backward(model, batch(0, *rank_in(comm)))
 
 
+USES = {
+    "backward": lambda model: backward(model, batch(0, "cpu")),
+    "gathered": lambda model: pl.gathered(model).__enter__(),
+    "full_state_dict": pl.full_state_dict,
+}
+
+
 @pytest.mark.host
+@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_of_shards(comm, stage):
+def test_of_shards(comm, stage, use):
     model = pl.shard(tiny(), fresh(comm, timeout=30), stage=stage)
     if comm.rank == 0:
         model.load_state_dict(tiny(seed=1).state_dict())
     with pytest.raises(pl.MismatchError, match=r"did not all .* call load_state_dict"):
-        backward(model, batch(0, "cpu"))
+        USES[use](model)
 
 
 @pytest.mark.parametrize("stage", [0, 3])
@@ -43,6 +51,6 @@ def test_buffers_inside_gathered(comm, stage):
         if comm.rank == 0:
             model.load_state_dict(trained.state_dict())  # whose buffers all ranks have
     trained(torch.arange(8.0).view(2, 4))
-    with pytest.warns(pl.ShardWarning, match=r"not their running_mean\. Load on every rank"), pl.gathered(model):
+    with pytest.warns(pl.ShardWarning, match=r"not their running_mean\. Write on every rank"), pl.gathered(model):
         if comm.rank == 0:
             model.load_state_dict(trained.state_dict())
