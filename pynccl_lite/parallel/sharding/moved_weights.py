@@ -16,7 +16,7 @@ def copy_old_values(buckets: list[Bucket], outputs: Sequence[Tensor] = (), first
 
     That may be another moved weight, as after a swap, an old `.data`, or a view that `linear` has saved for backward.
     `first_node` is the number of the first autograd node that a forward pass may have made.
-    Return the names of the weights for which that could not be done, as `is_viewed_through` says.
+    Return the names of the weights whose old `.data` the program has kept a view of, which cannot be copied.
     """
     moved = [pair for bucket in buckets for pair in bucket.moved_weights()]
     if not moved:

@@ -37,7 +37,8 @@ class _Step:
 
 
 _steps: "weakref.WeakKeyDictionary[Optimizer, _Step]" = weakref.WeakKeyDictionary()
-_checked_counts: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()  # of their parameters
+# How many parameters each optimizer had when `_warn_of_unaveraged` last looked. `add_param_group` may add more.
+_checked_counts: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache

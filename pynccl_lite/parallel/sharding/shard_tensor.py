@@ -52,7 +52,8 @@ class Shard(WatchedTensor):
 
     @staticmethod
     def run(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if function in (torch.autograd.grad, torch.autograd.backward):  # by its name, the first would pass as `.grad`
+        # This comes first, because `is_property` takes `autograd.grad` for the attribute of that name.
+        if function in (torch.autograd.grad, torch.autograd.backward):
             inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
             if origin := _origin_in(tensors_in(inputs)):
                 origin.warner.warn(f"{origin.name} will get no gradient. {BACKWARD_REMEDY}")
