@@ -126,9 +126,10 @@ class ShardingEngine:
         dtype = self.settings.param_dtype
         if dtype is None:
             return None
-        if self.in_gathered:  # where the program may have cast the weights
+        if self.in_gathered:  # where the program may have cast all the weights
             buckets = (bucket for bucket in self.buckets if bucket.key.compute_dtype == dtype)
-            dtype = next((vars(bucket.sharded_params[0])["whole"].dtype for bucket in buckets), dtype)
+            dtypes = {vars(x)["whole"].dtype for bucket in buckets for x in bucket.sharded_params}
+            dtype = dtypes.pop() if len(dtypes) == 1 else dtype
         cast_args = tuple(_cast_floats(value, dtype) for value in args)
         return cast_args, {name: _cast_floats(value, dtype) for name, value in kwargs.items()}
 

@@ -529,6 +529,26 @@ def test_evaluating_an_average_in_fp32_inside_gathered(comm, stage):
         assert torch.equal(model(x), average(x))
 
 
+class CastsForItsHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head, self.body = nn.Linear(4, 2), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.head(self.body(x).to(self.head.weight.dtype))
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_evaluating_with_an_fp32_head_inside_gathered(comm, stage):
+    alone, x = CastsForItsHead().to(comm.device, torch.bfloat16), torch.randn(4, device=comm.device)
+    alone.head.float()
+    model = pl.shard(CastsForItsHead(), comm, stage=stage, param_dtype=torch.bfloat16)
+    with on_shards(), pl.gathered(model):
+        model.head.float()
+        assert torch.equal(model(x), alone(x.bfloat16()))
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 def test_exporting_leaves_the_gradients_alone(comm, stage):
     model, x = pl.shard(nn.Linear(4, 4), comm, stage=stage), torch.randn(4, device=comm.device)
