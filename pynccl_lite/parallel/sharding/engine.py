@@ -26,6 +26,7 @@ from .reducer import Reducer
 from .replicas import warn_if_weights_differ
 from .settings import MeshComms, ShardSettings
 from .shard_tensor import make_plain
+from .shard_tensor import BACKWARD_REMEDY
 from .sharded_params import MOVE_REMEDY
 from .units import Unit, join_with_root
 from .unsharding import OnDemandUnsharder, Unsharder, UpfrontUnsharder
@@ -96,7 +97,7 @@ class ShardingEngine:
         self._buffer_sync = BufferSync(model, comms.dp, warner) if syncs_buffers else None
         self._parameters_are_plain = False
         self._has_compared_replicas = False
-        self._awaits_backward = False
+        self._has_run_since_step = False
         self._call_stack: list[_ModuleCall] = []
         self._forward_order = ExecutionOrder()
         self._last_order_with_backward = self._forward_order
@@ -220,7 +221,7 @@ class ShardingEngine:
         self.unsharder.end_forward(backward_follows)
         if backward_follows:
             self._last_order_with_backward = self._forward_order
-            self._awaits_backward = True
+            self._has_run_since_step = True
         elif self.settings.stage == 3 and not failed:
             self.comm_stream.op_log.compare()
 
@@ -257,7 +258,6 @@ class ShardingEngine:
             raise ArgumentError("a sharded model has no second derivatives, so backward cannot have create_graph=True")
         if self.in_gathered:
             raise ArgumentError("backward cannot be inside gathered()")
-        self._awaits_backward = False
         order.cursor = len(order.entries)
         self._backward_orders.append(order)
         private_api.after_backward(functools.partial(self._end_backward, order))
@@ -302,10 +302,14 @@ class ShardingEngine:
 
     # Between passes
 
-    @property
-    def awaits_backward(self) -> bool:
-        """Whether a forward pass has gone through weights that train, and no backward pass has come since."""
-        return self._awaits_backward and any(unit.is_trainable for unit, _ in self._last_order_with_backward.entries)
+    def end_step(self) -> None:
+        """After an optimizer's step. Warn if weights that train have run since the last one, and got no gradient."""
+        self.unsharder.invalidate()
+        self.comm_stream.op_log.entries.append("step")
+        missed = self._has_run_since_step and not self.reducer.has_new_gradients
+        self._has_run_since_step = self.reducer.has_new_gradients = False
+        if missed and any(unit.is_trainable for unit, _ in self._last_order_with_backward.entries):
+            self.warner.warn(f"optimizer.step: no weight has got a gradient since the last step. {BACKWARD_REMEDY}")
 
     def require_unchanged(self) -> None:
         """Raise an ArgumentError if a parameter has been moved, cast, replaced, frozen or unfrozen since `shard`."""

@@ -17,7 +17,7 @@ from . import muon, registry
 from .engine import ShardingEngine
 from .gathered_tensor import FormerWeight, WholeWeight
 from .optimizer_state import has_step_from, mark_state, parameters_of, require_own_state
-from .shard_tensor import BACKWARD_REMEDY, Shard
+from .shard_tensor import Shard
 from .unsharded_tensor import FreedParameter, UnshardedParameter
 
 # These work on rows, columns or norms of a full matrix, or on all parameters at once. Others that do so get a warning.
@@ -125,8 +125,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any
         args, kwargs = (optimizer, _run_now(closure)), {}
     for engine in step.engines:
         engine.reducer.require_finished("optimizer.step")
-        if not closure and engine.awaits_backward and all(x.grad is None for x in step.parameters):
-            engine.warner.warn(f"optimizer.step: no weight has a gradient. {BACKWARD_REMEDY}")
     if is_right:
         _make_plain(optimizer, step)
     if _is_torchs_muon(optimizer):
@@ -167,5 +165,4 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         torch.autograd.graph.increment_version([x for x in step.parameters if x.requires_grad])  # a fused step does not
     for engine in step.engines:
         engine.track_parameters()
-        engine.unsharder.invalidate()
-        engine.comm_stream.op_log.entries.append("step")
+        engine.end_step()

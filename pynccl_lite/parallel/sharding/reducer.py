@@ -96,6 +96,7 @@ class Reducer:
 
     Attributes:
         sync: False inside `no_sync`.
+        has_new_gradients: Whether a backward pass has given any since an optimizer's last step.
         local_gradients: By bucket, what has been accumulated and not yet reduced.
     """
 
@@ -107,6 +108,7 @@ class Reducer:
         self._comms = comms
         self._comm_stream = comm_stream
         self.sync = True
+        self.has_new_gradients = False
         self.local_gradients: dict[Bucket, _LocalGradients] = {}
         self._joiner = Joiner(settings.most_joined_bytes)
         self._waiting: dict[Bucket, deque[_Gradients]] = defaultdict(deque)  # two, if its unit ran twice
@@ -137,7 +139,9 @@ class Reducer:
                 indices.append(index)
                 grads.append(grad)
         find_unused = self._settings.find_unused
-        if not (grads or find_unused):
+        if grads:
+            self.has_new_gradients = True
+        elif not find_unused:
             return
 
         accumulates = self.is_deferring or bucket in self.local_gradients or self._reduces_at_end

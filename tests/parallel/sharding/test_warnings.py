@@ -411,8 +411,38 @@ def test_a_backward_pass_for_chosen_parameters(comm, stage):
     optimizer.step()
     with warns_once("0.weight will get no gradient.* call backward") if stage else nullcontext():
         model(torch.ones(4)).sum().backward(inputs=list(model.parameters()))
-    with warns_once("optimizer.step: no weight has a gradient.* call backward"):
+    with warns_once("optimizer.step: no weight has got a gradient.* call backward"):
         optimizer.step()
+
+
+def zeros_for_missing_gradients(model, optimizer):
+    parameters = list(model.parameters())
+    grads = torch.autograd.grad(model(torch.ones(4)).sum(), parameters, allow_unused=True, materialize_grads=True)
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
+    optimizer.step()
+
+
+def in_a_closure(model, optimizer):
+    optimizer.step(lambda: model(torch.ones(4)).sum().backward(inputs=list(model.parameters())))
+
+
+def with_the_input(model, optimizer):
+    x = torch.ones(4, requires_grad=True)
+    model(x).sum().backward(inputs=[*model.parameters(), x])
+    optimizer.step()
+
+
+@pytest.mark.parametrize("step", [zeros_for_missing_gradients, in_a_closure, with_the_input])
+def test_a_step_at_stage_0_that_trains_nothing(comm, step):
+    model = pl.shard(two_layers(), comm, stage=0)
+    optimizer = SGD(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    model(torch.ones(4))  # as for a log line, which needs no backward pass
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    with warns_once("optimizer.step: no weight has got a gradient.* call backward"):
+        step(model, optimizer)
 
 
 def test_asking_autograd_for_a_shards_gradient(comm):
