@@ -25,8 +25,7 @@ from .moved_weights import KEPT_VIEW, copy_old_values
 from .reducer import Reducer
 from .replicas import warn_if_weights_differ
 from .settings import MeshComms, ShardSettings
-from .shard_tensor import make_plain
-from .shard_tensor import BACKWARD_REMEDY
+from .shard_tensor import BACKWARD_REMEDY, make_plain
 from .sharded_params import MOVE_REMEDY
 from .units import Unit, join_with_root
 from .unsharding import OnDemandUnsharder, Unsharder, UpfrontUnsharder
@@ -219,11 +218,14 @@ class ShardingEngine:
     def _end_forward(self, *, backward_follows: bool, failed: bool) -> None:
         self._last_entered.next_in_forward = None
         self.unsharder.end_forward(backward_follows)
+        op_log = self.comm_stream.op_log
+        if op_log.has_new_load and self.settings.stage < 3 and not failed:  # an evaluation has no other comparison
+            op_log.compare_shards(self.comms.shard)
         if backward_follows:
             self._last_order_with_backward = self._forward_order
             self._has_run_since_step = True
         elif self.settings.stage == 3 and not failed:
-            self.comm_stream.op_log.compare()
+            op_log.compare()
 
     def _enter_unit(self, unit: Unit) -> None:
         unit.active_passes += 1
@@ -320,8 +322,7 @@ class ShardingEngine:
     def check_before_gather(self) -> None:
         """On all ranks, before whole weights are handed out: raise or warn of what only the next pass would notice."""
         self.comm_stream.op_log.require_in_step()
-        if self.settings.stage > 0:
-            self.comm_stream.op_log.compare(at_once=True)
+        self.comm_stream.op_log.compare_shards(self.comms.shard)
         if name := next((name for bucket in self.buckets for name in bucket.sharded.moved_names()), None):
             self.warner.warn(f"{name} has been moved or cast, and is gathered as it was before. {MOVE_REMEDY}")
 
@@ -345,7 +346,7 @@ class ShardingEngine:
         self._call_stack = []
         self._backward_orders = []
         self.entry_hooks.resume()
-        self.comm_stream.op_log.entries.clear()
+        self.comm_stream.op_log.clear()
         for unit in self._hooked_units:
             unit.active_passes = 0
             for bucket in unit.buckets:

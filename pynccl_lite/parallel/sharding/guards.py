@@ -62,7 +62,7 @@ def _before_load_state_dict(
     """Replace the full tensors in `state` by this rank's shards of them."""
     if engine.in_gathered:
         return
-    log = engine.comm_stream.op_log.entries
+    log = engine.comm_stream.op_log
     for name, parameter in module.named_parameters(recurse=False):
         full = state.get(prefix + name)
         spec = engine.layout.shard_specs.get(parameter)  # inside a pass the module has unsharded parameters
@@ -72,5 +72,5 @@ def _before_load_state_dict(
                     f"load_state_dict: {prefix}{name} is {tuple(full.shape)}, expected the whole {spec.full_shape}"
                 )
             state[prefix + name] = spec.shard_of(full).view(parameter.shape)
-            if log[-1:] != ["load"]:  # a rank that loads alone would change only its part of each weight
-                log.append("load")
+            log.entries.append("load")  # a rank that loads alone would change only its part of each weight
+            log.has_new_load = True

@@ -34,15 +34,30 @@ def explained(error: BaseException) -> BaseException:
     return error
 
 
+def _require_same(comm: Communicator, checksum: int) -> None:
+    try:
+        is_same = internal.compare_without_waiting(comm, "compare_units_and_loads", str(checksum))
+    except (MismatchError, CollectiveTimeoutError) as error:
+        raise explained(error) from None
+    if not is_same:
+        comm.abort()  # its calls may be waiting for ones that will never come
+        raise MismatchError(_OUT_OF_STEP)
+
+
 class OpLog:
     """What this rank has done since the ranks last compared.
 
     On a GPU they gather their checksums behind the pass's other calls, and read them one pass later, or before any
     weight is handed out. So no step waits for another rank's host.
+
+    Attributes:
+        has_new_load: Whether this rank has loaded weights since then.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self.entries: list[str] = []
+        self.has_new_load = False
+        self._checksum = 0  # of earlier entries
         self._comm = comm
         self._on_gpu = comm.engine == "nccl"
         self._comparisons = 0
@@ -51,10 +66,20 @@ class OpLog:
             self._checksums = torch.empty(comm.world_size, dtype=torch.int64, device="cpu", pin_memory=True)
             self._arrived = torch.cuda.Event()
 
+    def clear(self) -> None:
+        self.entries = []
+        self.has_new_load = False
+        self._checksum = 0
+
+    def _sum_up(self) -> int:
+        self._checksum = zlib.crc32("".join(self.entries).encode(), self._checksum)
+        self.entries = []
+        return self._checksum
+
     def compare(self, *, at_once: bool = False) -> None:
         """On all ranks: compare the logs, or start to, and begin a new one."""
-        checksum = zlib.crc32(" ".join(self.entries).encode())
-        self.entries = []
+        checksum = self._sum_up()
+        self.clear()
         comm = self._comm
         if comm.world_size == 1 or is_capturing(comm):
             return
@@ -66,9 +91,14 @@ class OpLog:
             self._checksums.copy_(comm.all_gather(own, stream=ordered_stream(comm)), non_blocking=True)
             self._arrived.record()
             self._is_unread = True
-        elif not internal.compare_without_waiting(comm, "compare_units", str(checksum)):
-            comm.abort()  # its calls may be waiting for ones that will never come
-            raise MismatchError(_OUT_OF_STEP)
+        else:
+            _require_same(comm, checksum)
+
+    def compare_shards(self, comm: Communicator | None) -> None:
+        """On the ranks that gather together, since one replica may do so alone: compare the logs so far, at once."""
+        if comm and comm.world_size > 1 and not is_capturing(comm):
+            self.has_new_load = False
+            _require_same(comm, self._sum_up())
 
     def require_in_step(self) -> None:
         """Wait for the last comparison, and if the logs differed raise a MismatchError, now and at every later call.

@@ -39,6 +39,51 @@ def test_of_shards(comm, stage, use):
         USES[use](model)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_after_a_load_on_every_rank(comm, stage):
+    model = pl.shard(tiny(), fresh(comm, timeout=30), stage=stage)
+    model.load_state_dict(tiny(seed=1).state_dict())
+    if comm.rank == 0:
+        model.load_state_dict(tiny(seed=2).state_dict())
+    with pytest.raises(pl.MismatchError, match=r"did not all .* call load_state_dict"):
+        pl.full_state_dict(model)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_before_an_evaluation(comm, stage):
+    own = fresh(comm, timeout=20)
+    model, ids = pl.shard(tiny(), own, stage=stage), batch(0, comm.device)
+    backward(model, ids)
+    if comm.rank == 0:
+        model.load_state_dict(tiny(seed=1).state_dict())
+        with pytest.raises(pl.MismatchError, match=r"did not all .* call load_state_dict"), torch.no_grad():
+            model(ids)
+    else:
+        with torch.no_grad():
+            model(ids)
+        with pytest.raises(pl.Error, match="compare_units_and_loads"):  # on a GPU, a timeout
+            own.barrier()
+
+
+def test_one_rank_may_evaluate_while_the_others_go_on_to_train(comm):
+    model, loaded = pl.shard(tiny(), comm, stage=1), tiny(seed=1).to(comm.device)
+    ids = batch(0, comm.device)
+    model.load_state_dict(loaded.state_dict())
+    if comm.rank == 0:
+        with torch.no_grad():
+            torch.testing.assert_close(model(ids), loaded(ids))
+    backward(model, ids)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_one_replica_may_export_alone(comm, stage):
+    model, loaded = pl.shard(tiny(), pl.Mesh(comm, dp_replicate=2), stage=stage), tiny(seed=1).state_dict()
+    model.load_state_dict(loaded)
+    if comm.rank == 0:
+        torch.testing.assert_close(pl.full_state_dict(model), loaded, rtol=0, atol=0)
+    backward(model, batch(0, comm.device))
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 def test_buffers_inside_gathered(comm, stage):
     def norm():
