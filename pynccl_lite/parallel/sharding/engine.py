@@ -219,7 +219,8 @@ class ShardingEngine:
         self._last_entered.next_in_forward = None
         self.unsharder.end_forward(backward_follows)
         op_log = self.comm_stream.op_log
-        if op_log.has_new_load and self.settings.stage < 3 and not failed:  # an evaluation has no other comparison
+        # Below stage 3 only backward compares the ranks, so an evaluation would miss a load that only some have made.
+        if op_log.has_new_load and self.settings.stage < 3 and not failed:
             op_log.compare_shards(self.comms.shard)
         if backward_follows:
             self._last_order_with_backward = self._forward_order

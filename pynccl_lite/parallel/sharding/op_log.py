@@ -51,13 +51,13 @@ class OpLog:
     weight is handed out. So no step waits for another rank's host.
 
     Attributes:
-        has_new_load: Whether this rank has loaded weights since then.
+        has_new_load: Whether `load_state_dict` has run on this rank since the last comparison.
     """
 
     def __init__(self, comm: Communicator) -> None:
         self.entries: list[str] = []
         self.has_new_load = False
-        self._checksum = 0  # of earlier entries
+        self._checksum = 0  # of the entries that `compare_shards` has taken off the list, and `compare` has yet to see
         self._comm = comm
         self._on_gpu = comm.engine == "nccl"
         self._comparisons = 0
@@ -95,7 +95,7 @@ class OpLog:
             _require_same(comm, checksum)
 
     def compare_shards(self, comm: Communicator | None) -> None:
-        """On the ranks that gather together, since one replica may do so alone: compare the logs so far, at once."""
+        """Compare the logs so far among the ranks of one replica, which may gather alone. It waits for those ranks."""
         if comm and comm.world_size > 1 and not is_capturing(comm):
             self.has_new_load = False
             _require_same(comm, self._sum_up())
